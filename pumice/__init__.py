@@ -1,0 +1,1 @@
+"""An OpenAI-compatible LLM server for any Vulkan GPU."""
