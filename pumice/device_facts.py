@@ -33,7 +33,7 @@ class DeviceFacts:
     max_subgroup_size: int = 32
     subgroup_size_control: bool = False  # a compute pipeline may pin its subgroup size
     subgroup_arithmetic: bool = False  # with clustered operations and shuffles
-    fp16: bool = False  # arithmetic that keeps subnormals
+    fp16: bool = False  # arithmetic
     bf16: bool = False
     int_dot: bool = False  # accelerated for packed signed bytes
     int_dot_mixed: bool = False  # accelerated for mixed signedness too
