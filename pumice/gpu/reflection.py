@@ -1,0 +1,62 @@
+"""Reads a shader's interface from its SPIR-V, so that the host names constants and arguments as the GLSL does."""
+
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cache
+
+NAME, MEMBER_NAME, TYPE_INT, TYPE_FLOAT, TYPE_STRUCT, TYPE_POINTER = 5, 6, 21, 22, 30, 32
+FUNCTION, VARIABLE, DECORATE, MEMBER_DECORATE = 54, 59, 71, 72
+SPEC_ID, OFFSET, PUSH_CONSTANT = 1, 35, 9
+HEADER_WORDS = 5
+
+
+@dataclass(frozen=True)
+class Interface:
+    constant_ids: dict[str, int]  # by lower-case name
+    arguments: tuple[str, ...]  # the push constants, in order
+    packing: struct.Struct
+
+
+def _declarations(spirv: bytes) -> Iterator[tuple[int, memoryview]]:
+    words, at = memoryview(spirv).cast("I"), HEADER_WORDS
+    while (opcode := words[at] & 0xFFFF) != FUNCTION:
+        length = words[at] >> 16
+        yield opcode, words[at + 1 : at + length]
+        at += length
+
+
+def _text(words: memoryview) -> str:
+    return words.tobytes().partition(b"\0")[0].decode()
+
+
+@cache
+def read_interface(spirv: bytes) -> Interface:
+    names, member_names, spec_ids, offsets, codes, members, pointees = {}, {}, {}, {}, {}, {}, {}
+    block = None
+    for opcode, operands in _declarations(spirv):
+        if opcode == NAME:
+            names[operands[0]] = _text(operands[1:])
+        elif opcode == MEMBER_NAME:
+            member_names[operands[0], operands[1]] = _text(operands[2:])
+        elif opcode == DECORATE and operands[1] == SPEC_ID:
+            spec_ids[operands[0]] = operands[2]
+        elif opcode == MEMBER_DECORATE and operands[2] == OFFSET:
+            offsets[operands[0], operands[1]] = operands[3]
+        elif opcode in (TYPE_INT, TYPE_FLOAT):
+            codes[operands[0]] = "f" if opcode == TYPE_FLOAT else "i" if operands[2] else "I"
+        elif opcode == TYPE_STRUCT:
+            members[operands[0]] = operands[1:].tolist()
+        elif opcode == TYPE_POINTER:
+            codes[operands[0]], pointees[operands[0]] = "Q", operands[2]
+        elif opcode == VARIABLE and operands[2] == PUSH_CONSTANT:
+            block = pointees[operands[0]]
+    assert block is not None, "every kernel takes push constants"
+    layout = "<"
+    for index, member in enumerate(members[block]):
+        layout += "x" * (offsets[block, index] - struct.calcsize(layout)) + codes[member]
+    return Interface(
+        constant_ids={names[result].lower(): spec_id for result, spec_id in spec_ids.items() if result in names},
+        arguments=tuple(member_names[block, index] for index in range(len(members[block]))),
+        packing=struct.Struct(layout),
+    )

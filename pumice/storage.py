@@ -1,0 +1,30 @@
+"""Where pumice keeps what it has learnt about a machine, and how those files are written."""
+
+import logging
+import os
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+log = logging.getLogger(__name__)
+
+
+def cache_dir() -> Path:
+    return Path(os.environ.get("PUMICE_CACHE_DIR") or platformdirs.user_cache_dir("pumice"))
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """A reader, or another server writing at once, sees the old file or the new one and never a part."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
+        draft.write(data)
+    os.replace(draft.name, path)
+
+
+def save_cache(path: Path, data: bytes) -> None:
+    """Like `write_atomically`, for files that can be rebuilt: a read-only or full disk does not stop the server."""
+    try:
+        write_atomically(path, data)
+    except OSError as error:
+        log.warning("Could not save %s: %s", path, error.strerror)
