@@ -1,5 +1,6 @@
 """A model's files as the rest of pumice sees them: GGUF's names and conventions, whatever was on disk."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -19,6 +20,11 @@ class StoredTensor:
     def row_bytes(self) -> int:
         per_block, block_bytes = GGML_QUANT_SIZES[self.type]
         return self.shape[-1] // per_block * block_bytes
+
+    @property
+    def size(self) -> int:
+        """In bytes."""
+        return math.prod(self.shape[:-1]) * self.row_bytes
 
 
 @dataclass(frozen=True)

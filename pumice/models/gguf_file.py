@@ -1,6 +1,5 @@
 """Reads GGUF files, whole or split. The `gguf` package's reader takes seconds on a large vocabulary."""
 
-import math
 import mmap
 import re
 import struct
@@ -205,7 +204,7 @@ def _read_tensors(header: _Header, count: int, alignment: Any, path: Path, size:
         if offset != -(-end // alignment) * alignment:
             raise _DamageError(f"tensor {name!r:.80} does not start where the one before it ends")
         tensors[name] = StoredTensor(name, shape, kind, partial(read_file_into, path, data_start + offset))
-        end = offset + math.prod(shape[:-1]) * tensors[name].row_bytes
+        end = offset + tensors[name].size
     if tensors and data_start + end > size:
         raise PumiceError(f"{path} is truncated: it has {size:,} of {data_start + end:,} bytes; download it again")
     return tensors

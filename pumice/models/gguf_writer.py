@@ -1,6 +1,5 @@
 """Saves a checkpoint as one GGUF file."""
 
-import math
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -19,7 +18,7 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
         _write_header(checkpoint, unfinished)
         tensors, starts = list(checkpoint.tensors.values()), [_aligned(unfinished.stat().st_size)]
         for tensor in tensors:
-            starts.append(_aligned(starts[-1] + stored_bytes(tensor)))
+            starts.append(_aligned(starts[-1] + tensor.size))
         with unfinished.open("r+b") as file:
             file.truncate(starts[-1])
         with ThreadPoolExecutor() as pool:
@@ -27,10 +26,6 @@ def write_gguf(checkpoint: Checkpoint, path: Path) -> None:
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-
-
-def stored_bytes(tensor: StoredTensor) -> int:
-    return math.prod(tensor.shape[:-1]) * tensor.row_bytes
 
 
 def _aligned(offset: int) -> int:
@@ -46,7 +41,7 @@ def _write_header(checkpoint: Checkpoint, path: Path) -> None:
         is_count = type(value) is int and value >= 0 and not key.startswith("general.sampling.")
         writer.add_key_value(key, value, GGUFValueType.UINT32 if is_count else GGUFValueType.get_type(value))
     for tensor in checkpoint.tensors.values():
-        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), stored_bytes(tensor), tensor.type)
+        writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float32), tensor.size, tensor.type)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_ti_data_to_file()
@@ -54,11 +49,10 @@ def _write_header(checkpoint: Checkpoint, path: Path) -> None:
 
 
 def _write_tensor(path: Path, start: int, tensor: StoredTensor) -> None:
-    size = stored_bytes(tensor)
-    chunk = memoryview(bytearray(min(size, _CHUNK_BYTES)))
+    chunk = memoryview(bytearray(min(tensor.size, _CHUNK_BYTES)))
     with path.open("r+b") as file:
         file.seek(start)
-        for offset in range(0, size, len(chunk)):
-            part = chunk[: size - offset]
+        for offset in range(0, tensor.size, len(chunk)):
+            part = chunk[: tensor.size - offset]
             tensor.read_into(part, offset)
             file.write(part)
