@@ -1,0 +1,24 @@
+# Compiled from published driver reports and specifications, not saved from the device. Memory sizes are nominal.
+version: 1
+name: AMD Radeon RX 6800 (RADV NAVI21)
+vendor_id: 0x1002
+device_id: 0x73bf
+device_type: discrete
+driver_id: 3
+driver_name: radv
+heaps: [{size: 17179869184, device_local: true}]
+max_allocation: 4294967292
+shared_memory: 65536
+cores: 60
+waves_per_core: 16
+subgroup_size: 64
+min_subgroup_size: 32
+max_subgroup_size: 64
+subgroup_size_control: true
+subgroup_arithmetic: true
+fp16: true
+bf16: false
+int_dot: true
+int_dot_mixed: false
+int_dot_supported: true
+matrix_shapes: []

@@ -1,0 +1,66 @@
+# What any device gets, from its capabilities alone. Later rules are stronger.
+version: 1
+rules:
+  - id: any-kernel
+    use: "*"
+    evidence: {reasoned: "an op with one kernel needs no rule, and any kernel that runs is better than none"}
+
+  - id: matmul-family
+    when: {op: mul_mat}
+    use: [matmul_coopmat2, matmul_fragments, matmul_coopmat1, matmul_int_dot, matmul_fp16, matmul_fp32]
+    evidence: {inherited: "llama.cpp PR 12135, RTX 3090, q4_0 pp512: coopmat2 4259, coopmat1 3154, int-dot 2896, fp16 1020 t/s"}
+
+  - id: matvec
+    when: {op: mul_mat, n: ..8}
+    use: [matvec_int_dot, matvec_float]
+    evidence: {inherited: "llama.cpp keeps up to 8 columns on mat-vec, with int-dot where it is accelerated"}
+
+  - id: matvec-fragments
+    when: {op: mul_mat, n: ..32}
+    use: matvec_fragments
+    evidence: {reasoned: "matrix cores take a batch at the price of one column, and the weights never touch shared memory"}
+
+  - id: int-dot-only-if-accelerated
+    when: {int_dot: false}
+    forbid: int_dot
+    evidence: {inherited: "llama.cpp asks for integerDotProduct4x8BitPackedSignedAccelerated"}
+
+  - id: reduce-in-shared-memory
+    when: {kernel: matvec_*}
+    set: {reduction: shared}
+    evidence: {reasoned: "needs nothing of the device, so it is what a failed subgroup reduction falls to"}
+
+  - id: reduce-in-subgroups
+    when: {kernel: matvec_*, subgroup_arithmetic: true}
+    set: {reduction: subgroup}
+    evidence: {inherited: llama.cpp PR 15355}
+
+  - id: defer-norm
+    when: {op: mul_mat, n: ..16}
+    defer_norm: true
+    evidence: {reasoned: "at decode widths a norm's own dispatch costs more than its arithmetic"}
+
+  - id: attention-family
+    when: {op: flash_attn}
+    use: [attention_coopmat2, attention_fragments_tiled, attention_coopmat1, attention_scalar]
+    evidence: {inherited: "llama.cpp takes coopmat2, else coopmat1, else scalar"}
+
+  - id: attention-decode
+    when: {op: flash_attn, n: 1}
+    use: [attention_fragments, attention_scalar]
+    evidence: {inherited: "llama.cpp finds matrix tiles slower than scalar code for one query token"}
+
+  - id: copy-strided
+    when: {op: copy}
+    use: copy_strided
+    evidence: {reasoned: takes any strides}
+
+  - id: copy-plain
+    when: {op: copy, source_contiguous: true, destination_contiguous: true}
+    use: copy_plain
+    evidence: {reasoned: needs no index arithmetic}
+
+  - id: copy-tiled
+    when: {op: copy, swap: [0-1, 0-2], source_contiguous: false, destination_contiguous: true}
+    use: copy_tiled
+    evidence: {inherited: "llama.cpp PR 26585, Strix Halo: from 7-20 to 86-580 GB/s"}

@@ -1,0 +1,22 @@
+# None of these rules has run on an Intel GPU with pumice's kernels.
+version: 1
+rules:
+  - id: intel-coopmat-only-on-xe2
+    when: {vendor: intel}
+    unless: [{class: xe2}, {class: xe1, device_type: integrated, driver: intel-windows}]
+    forbid: coopmat1
+    evidence: {inherited: "llama.cpp: slower than int-dot on the Arc A770"}
+
+  - id: intel-large-workgroup
+    when: {vendor: intel, kernel: matvec_*, k: 1024.., m: ..8192}
+    unless: {type: q6_k, m: 4096..}
+    scale: {workgroup: 4}
+    evidence: {inherited: "llama.cpp PR 15355: few rows leave cores idle; Arc A770, Q4_K, from 21.4 to 29.2 t/s"}
+
+  - id: intel-one-column-off-int-dot
+    when: {vendor: intel, op: mul_mat, n: 1}
+    unless:
+      - {class: xe2, type: [q2_k, q3_k, q6_k]}
+      - {driver: anv, k: 2048.., type: [q4_1, q5_0, q8_0, mxfp4, q2_k, q3_k, q4_k, q5_k, q6_k]}
+    forbid: matvec_int_dot
+    evidence: {inherited: "llama.cpp PR 17628: slower on the Windows driver; on the Arc A770 also for short rows, q4_0 and q5_1"}
