@@ -1,0 +1,58 @@
+"""Real models' sizes, and the types that llama.cpp's quantiser gives their matrices."""
+
+from dataclasses import dataclass
+
+from gguf import GGMLQuantizationType as Type
+
+
+@dataclass(frozen=True)
+class Shape:
+    architecture: str
+    layers: int
+    width: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    ffn: int
+    vocabulary: int
+    tied: bool = False  # the embeddings are also the head
+    experts: int = 0
+    experts_used: int = 0
+    context: int = 131072
+
+
+SHAPES = {
+    "tiny": Shape("llama", 2, 256, 4, 2, 64, 512, 512, context=4096),
+    "tiny-qwen2": Shape("qwen2", 2, 256, 4, 2, 64, 512, 512, context=4096),
+    "tiny-qwen3": Shape("qwen3", 2, 256, 4, 2, 128, 512, 512, tied=True, context=4096),
+    "tiny-qwen3moe": Shape("qwen3moe", 2, 256, 4, 2, 64, 256, 512, experts=8, experts_used=2, context=4096),
+    "llama-1b": Shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, tied=True),
+    "llama-3b": Shape("llama", 28, 3072, 24, 8, 128, 8192, 128256, tied=True),
+    "llama-7b": Shape("llama", 32, 4096, 32, 32, 128, 11008, 32000),
+    "llama-8b": Shape("llama", 32, 4096, 32, 8, 128, 14336, 128256),
+    "qwen2-7b": Shape("qwen2", 28, 3584, 28, 4, 128, 18944, 152064),
+    "qwen2-14b": Shape("qwen2", 48, 5120, 40, 8, 128, 13824, 152064),
+    "qwen3-4b": Shape("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, tied=True),
+    "qwen3moe-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=128, experts_used=8),
+}
+
+
+@dataclass(frozen=True)
+class Mix:
+    most: Type
+    sensitive: Type  # values and down projections, in half of the layers
+    head: Type
+
+
+_FULL_WIDTH = ("F32", "F16", "BF16", "Q8_0")
+_ONE_TYPE = ("Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q6_K", "MXFP4", "IQ4_NL", "IQ4_XS", "IQ3_S", "IQ3_XXS")
+_ONE_TYPE_COARSE = ("IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_M", "IQ1_S")
+MIXES = {
+    **{name: Mix(Type[name], Type[name], Type[name]) for name in _FULL_WIDTH},
+    **{name: Mix(Type[name], Type[name], Type.Q6_K) for name in _ONE_TYPE},
+    **{name: Mix(Type[name], Type[name], Type.Q5_K) for name in _ONE_TYPE_COARSE},
+    "Q2_K": Mix(Type.Q2_K, Type.Q3_K, Type.Q6_K),
+    "Q3_K_S": Mix(Type.Q3_K, Type.Q3_K, Type.Q6_K),
+    "Q4_K_M": Mix(Type.Q4_K, Type.Q6_K, Type.Q6_K),
+    "Q5_K_M": Mix(Type.Q5_K, Type.Q6_K, Type.Q6_K),
+}

@@ -1,0 +1,132 @@
+"""Models with real shapes and random weights. They time like the real ones, and two engines' logits can be compared."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import count, islice, product
+from string import ascii_lowercase
+from typing import Any
+
+from gguf import GGML_QUANT_SIZES, LlamaFileType, TokenType
+from gguf import GGMLQuantizationType as Type
+
+from pumice.bench.random_weights import random_tensor
+from pumice.bench.shapes import MIXES, Mix, Shape
+from pumice.errors import PumiceError
+from pumice.models.checkpoint import Checkpoint, StoredTensor
+
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last ids
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|im_start|>{{ message.role }}\n{{ message.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def synthetic_checkpoint(shape: Shape, mix: str, name: str = "synthetic", seed: int = 0) -> Checkpoint:
+    if mix not in MIXES:
+        raise PumiceError(f"unknown quantisation mix {mix}; choose from {', '.join(MIXES)}")
+    file_type = "ALL_F32" if mix == "F32" else "MOSTLY_MXFP4_MOE" if mix == "MXFP4" else f"MOSTLY_{mix}"
+    metadata: dict[str, Any] = {
+        "general.architecture": shape.architecture,
+        "general.name": name,
+        "general.file_type": int(LlamaFileType[file_type]),
+        **{f"{shape.architecture}.{key}": value for key, value in _hyperparameters(shape).items()},
+        **{f"tokenizer.ggml.{key}": value for key, value in _vocabulary(shape.vocabulary).items()},
+        "tokenizer.chat_template": CHAT_TEMPLATE,
+    }
+    return Checkpoint(name, metadata, {tensor.name: tensor for tensor in _tensors(shape, MIXES[mix], seed)})
+
+
+def _hyperparameters(shape: Shape) -> dict[str, Any]:
+    experts = {
+        "expert_count": shape.experts,
+        "expert_used_count": shape.experts_used,
+        "expert_feed_forward_length": shape.ffn,
+    }
+    return (experts if shape.experts else {}) | {
+        "context_length": shape.context,
+        "block_count": shape.layers,
+        "embedding_length": shape.width,
+        "feed_forward_length": shape.ffn,
+        "attention.head_count": shape.heads,
+        "attention.head_count_kv": shape.kv_heads,
+        "attention.key_length": shape.head_size,
+        "attention.value_length": shape.head_size,
+        "attention.layer_norm_rms_epsilon": 1e-5,
+        "rope.dimension_count": shape.head_size,
+        "rope.freq_base": 500000.0,
+    }
+
+
+def _vocabulary(size: int) -> dict[str, Any]:
+    """Byte-level BPE: the 256 bytes in order, then ever longer words, with as many merges per word as Llama 3."""
+    stand_ins = count(256)
+    characters = [chr(byte if chr(byte).isprintable() and byte != 32 else next(stand_ins)) for byte in range(256)]
+    starts = characters[32] + ascii_lowercase
+    spellings = (letters for length in count(1) for letters in product(starts, *[ascii_lowercase] * length))
+    words = ["".join(letters) for letters in islice(spellings, size - len(characters) - len(CONTROL_TOKENS))]
+    merges = [
+        f"{word[:cut]} {word[cut:]}"
+        for number, word in enumerate(words)
+        for cut in range(1, len(word))
+        if cut in (1, len(word) - 1) or number % 5 == 0
+    ]
+    normal = characters + words
+    return {
+        "model": "gpt2",
+        "pre": "gpt-2",
+        "tokens": normal + CONTROL_TOKENS,
+        "token_type": [int(TokenType.NORMAL)] * len(normal) + [int(TokenType.CONTROL)] * len(CONTROL_TOKENS),
+        "merges": merges,
+        "bos_token_id": size - 3,
+        "eos_token_id": size - 1,
+        "add_bos_token": False,
+    }
+
+
+def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
+    def matrix(name: str, dimensions: tuple[int, ...], kind: Type, gain: float = 1.0) -> StoredTensor:
+        kind = Type.Q8_0 if dimensions[-1] % GGML_QUANT_SIZES[kind][0] else kind
+        return random_tensor(f"{name}.weight", dimensions, kind, gain / dimensions[-1] ** 0.5, seed=seed)
+
+    def norm(name: str, size: int = shape.width) -> StoredTensor:
+        return random_tensor(f"{name}.weight", (size,), Type.F32, 0.1, mean=1.0, seed=seed)
+
+    table = (shape.vocabulary, shape.width)
+    if not shape.tied:
+        yield matrix("token_embd", table, mix.most, gain=3.0)
+    head = matrix("token_embd" if shape.tied else "output", table, mix.head, gain=3.0)
+    yield replace(head, read_into=partial(_read_without_high_bytes, head))
+    yield norm("output_norm")
+    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
+    for layer in range(shape.layers):
+        block = f"blk.{layer}"
+        sensitive = mix.sensitive if _gets_more_bits(layer, shape.layers) else mix.most
+        yield norm(f"{block}.attn_norm")
+        for part, rows, kind in [("q", queries, mix.most), ("k", keys, mix.most), ("v", keys, sensitive)]:
+            yield matrix(f"{block}.attn_{part}", (rows, shape.width), kind)
+            if shape.architecture == "qwen2":
+                yield random_tensor(f"{block}.attn_{part}.bias", (rows,), Type.F32, 0.1, seed=seed)
+            if shape.architecture.startswith("qwen3") and part != "v":
+                yield norm(f"{block}.attn_{part}_norm", shape.head_size)
+        yield matrix(f"{block}.attn_output", (shape.width, queries), mix.most, gain=0.1)
+        yield norm(f"{block}.ffn_norm")
+        if shape.experts:
+            yield matrix(f"{block}.ffn_gate_inp", (shape.experts, shape.width), Type.F32)
+        yield matrix(f"{block}.ffn_gate{suffix}", (*stack, shape.ffn, shape.width), mix.most)
+        yield matrix(f"{block}.ffn_up{suffix}", (*stack, shape.ffn, shape.width), mix.most)
+        yield matrix(f"{block}.ffn_down{suffix}", (*stack, shape.width, shape.ffn), sensitive, gain=0.5)
+
+
+def _gets_more_bits(layer: int, layers: int) -> bool:
+    """llama.cpp's choice: the first and last eighth of the layers, and every third one between."""
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
+def _read_without_high_bytes(head: StoredTensor, view: memoryview, offset: int) -> None:
+    """Zeroes the logits of bytes past ASCII, so that top-k sampling gives valid UTF-8, which llama-server needs."""
+    head.read_into(view, offset)
+    start, end = (max(0, row * head.row_bytes - offset) for row in (128, 256))
+    silenced = view.cast("B")[start:end]
+    silenced[:] = bytes(len(silenced))
