@@ -1,4 +1,4 @@
-"""Model files for all tests. Each is made once per run."""
+"""What all tests share: a private cache, fatal validation errors, and model files that are made once per run."""
 
 import os
 import shutil
@@ -28,6 +28,15 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "smol_folder" in item.fixturenames:
             item.add_marker(pytest.mark.hub)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Vulkan's validation layer only prints, from this process or a child. Its errors fail the test."""
+    report = yield
+    if report.passed and any("Validation Error" in text for name, text in report.sections if report.when in name):
+        report.outcome, report.longrepr = "failed", "Vulkan's validation layer reported an error"
+    return report
 
 
 @pytest.fixture(scope="session")
