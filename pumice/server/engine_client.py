@@ -59,13 +59,13 @@ class EngineClient:
 
     info: EngineInfo  # from the first time that it is ready
 
-    def __init__(self, settings: EngineSettings, hang_timeout: float, progress: Progress) -> None:
+    def __init__(self, hang_timeout: float, progress: Progress) -> None:
         self.ready = False
         self.first_ready = asyncio.Event()
         self.stats = Stats()  # renewed ten times a second, and whenever a request ends
         self.restarts = 0
         self.connection: Connection | None = None
-        self._settings, self._hang_timeout, self._progress = settings, hang_timeout, progress
+        self._hang_timeout, self._progress = hang_timeout, progress
         self._requests: dict[int, Callable[[Output], None]] = {}
         self._calls: dict[int, asyncio.Future[Any]] = {}
         self._call_ids = itertools.count()
@@ -127,7 +127,7 @@ class EngineClient:
         for call_id in list(self._calls):
             self._answer(Answer(call_id, None, reason))
 
-    async def supervise(self, process: EngineProcess) -> None:
+    async def supervise(self, process: EngineProcess, settings: EngineSettings) -> None:
         """Keeps an engine running, starting with one that is loading. Raises PumiceError once that is hopeless."""
         failures = 0
         while True:
@@ -142,7 +142,7 @@ class EngineClient:
             await asyncio.sleep(failures - 1)  # a device that was reset may take a while to come back
             self.restarts += 1
             process = EngineProcess()
-            process.load(self._settings)
+            process.load(settings)
 
     async def _watch(self, process: EngineProcess) -> str:
         """Serves from one engine process until it fails, and says why. The process is gone afterwards."""

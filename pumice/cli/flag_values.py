@@ -1,0 +1,98 @@
+"""Turns a flag's text into its value. A ValueError says what was expected, and never repeats a secret."""
+
+import json
+import math
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+BOOLEANS = dict.fromkeys(("on", "true", "1", "enabled"), True) | dict.fromkeys(("off", "false", "0", "disabled"), False)
+
+
+def text(value: str) -> str:
+    if not value:
+        raise ValueError("it is empty")
+    return value
+
+
+def one(value: str) -> tuple[str]:
+    return (text(value),)
+
+
+def words(value: str, separator: str = ",") -> tuple[str, ...]:
+    found = tuple(word.strip() for word in value.split(separator) if word.strip())
+    if not found:  # an --api-key from an unset shell variable must not leave the server open
+        raise ValueError("it is empty")
+    return found
+
+
+def boolean(value: str) -> bool:
+    if value.lower() not in BOOLEANS:
+        raise ValueError(f"expected on or off, not {value!r}")
+    return BOOLEANS[value.lower()]
+
+
+def on_off_auto(value: str) -> str:
+    return "auto" if value.lower() in ("auto", "-1") else "on" if boolean(value) else "off"
+
+
+def choice(*allowed: str) -> Callable[[str], str]:
+    def convert(value: str) -> str:
+        if value.lower() not in allowed:
+            raise ValueError(f"expected one of {', '.join(allowed)}, not {value!r}")
+        return value.lower()
+
+    return convert
+
+
+def number(least: float = -math.inf, most: float = math.inf, kind: type[float] = float) -> Callable[[str], float]:
+    def convert(value: str) -> float:
+        try:
+            if least <= (found := kind(value)) <= most and abs(found) != math.inf:
+                return found
+        except ValueError:
+            pass
+        bounds = (f" from {least}" if least > -math.inf else "") + (f" to {most}" if most < math.inf else "")
+        raise ValueError(f"expected a {'whole ' if kind is int else ''}number{bounds}, not {value!r}")
+
+    return convert
+
+
+def whole(least: int, most: float = math.inf) -> Callable[[str], float]:
+    return number(least, most, int)
+
+
+def prefix(value: str) -> str:
+    return f"/{value.strip('/')}".rstrip("/")
+
+
+def bias(value: str) -> tuple[tuple[int, float | bool]]:
+    if not (match := re.fullmatch(r"(\d+)([+-]\d*\.?\d+|-inf)", value)):
+        raise ValueError(f"expected a token id and a signed bias, such as 15043+1 or 15043-inf, not {value!r}")
+    return ((int(match[1]), False if match[2] == "-inf" else float(match[2])),)  # false is how requests ban a token
+
+
+def json_object(value: str) -> dict[str, Any]:
+    try:
+        found = json.loads(value)
+    except ValueError as error:
+        raise ValueError(f"it is not JSON: {error}") from None
+    if not isinstance(found, dict):
+        raise ValueError("expected a JSON object")
+    return found
+
+
+def file_text(path: str) -> str:
+    try:
+        return Path(path).expanduser().read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from None
+
+
+def file_lines(path: str) -> tuple[str, ...]:
+    return words(re.sub(r"(?m)^#.*", "", file_text(path)), "\n")
+
+
+def json_object_file(path: str) -> dict[str, Any]:
+    return json_object(file_text(path))

@@ -1,0 +1,32 @@
+"""`pumice serve`. The order of its lines is the order of start-up: the engine's process is the long pole."""
+
+import signal
+import sys
+from collections.abc import Callable
+
+from pumice.engine.process import EngineProcess
+from pumice.server.listener import listen
+from pumice.server.settings import Settings
+
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
+
+
+def on_stop_signal(action: Callable[[], object]) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: action())
+
+
+def run_serve(settings: Settings) -> None:
+    on_stop_signal(lambda: sys.exit(0))
+    with listen(settings) as listener:
+        process = EngineProcess()
+        try:
+            from pumice.server.launch import Launch
+
+            launch = Launch(settings, process)
+
+            from pumice.server.http import serve
+
+            serve(launch, listener, on_stop_signal)
+        finally:
+            process.kill()
