@@ -1,0 +1,93 @@
+"""How much a step may compute, given how fast the device is."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+STREAM_SECONDS = 0.04  # a step's length while streams wait for it
+WATCHDOG_SECONDS = 0.45
+LEAST_PROMPT_WORK = 16
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    tokens: int
+    work: float = math.inf  # a token at the start of a prompt is one unit
+    doubling_depth: float = math.inf  # where attention makes a token cost two
+
+    def cost(self, position: int, count: int) -> float:
+        return count * (1 + (position + count / 2) / self.doubling_depth)
+
+    def slice(self, position: int, wanted: int, tokens_spent: int, work_spent: float) -> int:
+        """How many of the `wanted` tokens from `position` on still fit."""
+        count = min(wanted, self.tokens - tokens_spent)
+        while count > 0 and self.cost(position, count) > self.work - work_spent:
+            # Down to the next round total, since steps are padded to round widths.
+            total = tokens_spent + count - 1
+            unit = 1 << max(total.bit_length() - 2, 0)
+            count = total // unit * unit - tokens_spent
+        return max(count, 0)
+
+
+class Pace:
+    """A step takes about `fixed + unit * work` seconds.
+
+    The figures are measured once, so that a lone request is always sliced alike and gives the same text. Only the
+    budget for steps that several requests share follows the clock.
+    """
+
+    token_cost = 0.08  # what a drafted token adds to a one-token step
+
+    def __init__(self, tokens: int, fixed: float, unit: float, doubling_depth: float) -> None:
+        self.tokens, self.fixed, self.unit, self.doubling_depth = tokens, fixed, unit, doubling_depth
+        self._drift = 1.0  # seconds measured over seconds expected
+
+    @classmethod
+    def measure(cls, run: Callable[[int, int], float], tokens: int, context: int) -> "Pace":
+        """`run(position, count)` computes a slice and returns the seconds that it took."""
+        fixed = min(run(0, 1) for _ in range(3))
+        most = min(tokens, context // 2, 512)
+        count = min(32, most)
+        while (seconds := run(0, count)) < WATCHDOG_SECONDS / 8 and count < most:
+            count = min(count * 4, most)
+        seconds = min(seconds, run(0, count))
+        depth = min(context - count, 4096)
+        attention = max(run(depth, count) - seconds, seconds / 50)
+        work_seconds = max(seconds - fixed, seconds / 2)
+        return cls(tokens, fixed, work_seconds / count, depth * work_seconds / attention)
+
+    def budget(self, decoding: int) -> Budget:
+        seconds = WATCHDOG_SECONDS - self.fixed
+        if decoding:
+            # Where one token takes most of the allowance, prompts would crawl: there streams wait a few steps' time.
+            shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed)
+            seconds = min(seconds, shared)
+        return Budget(self.tokens, max(seconds / self.unit, decoding + LEAST_PROMPT_WORK), self.doubling_depth)
+
+    def seconds(self, work: float) -> float:
+        return (self.fixed + self.unit * work) * self._drift
+
+    def observe(self, work: float, seconds: float) -> None:
+        if self.unit * work < self.fixed:
+            return
+        # Bounded, so that a suspend or a stalled host does not throttle what follows.
+        error = min(seconds / self.seconds(work), 2.0)
+        self._drift *= error ** (0.7 if error > 1 else 0.3)
+        if seconds > 2 * WATCHDOG_SECONDS and self._drift > 2:
+            self.unit *= 2
+            self._drift /= 2
+
+
+class SoftwarePace(Pace):
+    """A CPU has no watchdog, and is too slow to measure at start-up. Short steps keep it answering."""
+
+    token_cost = 0.5
+
+    def __init__(self, tokens: int) -> None:
+        super().__init__(tokens, fixed=0.0, unit=0.0, doubling_depth=math.inf)
+
+    def budget(self, decoding: int) -> Budget:
+        return Budget(min(self.tokens, max(64, 2 * decoding) if decoding else 256))
+
+    def observe(self, work: float, seconds: float) -> None:
+        self.unit = seconds / max(work, 1)

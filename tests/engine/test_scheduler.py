@@ -1,0 +1,231 @@
+"""The scheduler against a pretend device that checks what every page holds."""
+
+import random
+import zlib
+from array import array
+
+import pytest
+
+from pumice.engine.pacing import Budget
+from pumice.engine.protocol import Request
+from pumice.engine.scheduler import Scheduler
+from pumice.engine.stream import Stream
+from pumice.kernels.ops import PAGE_TOKENS
+from pumice.kernels.sampling import NOT_FINITE
+from pumice.models.span import LAST_SAMPLED
+
+STOP, POISON = 0, 999
+
+
+def advance(state, token):
+    return zlib.crc32(array("i", [token]).tobytes(), state)
+
+
+def next_token(state):
+    return state % 97
+
+
+def continuation(prompt, count):
+    state, tokens = 0, []
+    for token in prompt:
+        state = advance(state, token)
+    while len(tokens) < count and STOP not in tokens:
+        tokens.append(next_token(state))
+        state = advance(state, tokens[-1])
+    return tokens
+
+
+class Machine:
+    """A KV entry is its salt, its token and a hash of all before it, so a wrong or stale page cannot pass."""
+
+    def __init__(self, pages=64, slots=4, logit_rows=24):
+        self.scheduler = Scheduler(pages, slots, logit_rows)
+        self.context = pages * PAGE_TOKENS
+        self.kv, self.last_sampled, self.scored = {}, {}, {}
+        self.flight = None
+        self.batches = []
+
+    def add(self, prompt, max_tokens=4, **options):
+        stream = Stream(Request(0, list(prompt), max_tokens=max_tokens, **options), self.context)
+        self.scheduler.add(stream)
+        return stream
+
+    def run(self, batch):
+        targets = [target for _, target in batch.copies]
+        assert len(set(targets)) == len(targets) and not set(targets) & {source for source, _ in batch.copies}
+        for source, target in batch.copies:
+            self.kv |= {(target, at): self.kv.get((source, at)) for at in range(PAGE_TOKENS)}
+        assert len({span.slot for span in batch.spans.values()}) == len(batch.spans)
+        sampled, written = [], {}
+        for stream, span in batch.spans.items():
+            end = span.position + len(span.tokens)
+            assert span.slot >= 0 and len(span.pages) == -(-end // PAGE_TOKENS) and 0 not in span.pages
+            places = [(span.pages[at // PAGE_TOKENS], at % PAGE_TOKENS) for at in range(end)]
+            tokens = [self.last_sampled[span.slot] if token == LAST_SAMPLED else token for token in span.tokens]
+            state, states, salt = 0, [], stream.request.cache_salt
+            history = [*stream.tokens[: span.position], *tokens]
+            for at, (place, token) in enumerate(zip(places, history, strict=True)):
+                state = advance(state, token)
+                states.append(state)
+                if at < span.position:
+                    assert self.kv[place] == (salt, token, state)
+                else:
+                    assert place not in written and self.scheduler.pool.holders[place[0]] == 1
+                    written[place] = (salt, token, state)
+            for at in range(end - span.logit_rows, end):
+                sampled.append(NOT_FINITE if POISON in history else next_token(states[at]))
+                if at + 1 < stream.prompt_length:
+                    self.scored.setdefault(stream, []).append(at)
+            if span.logit_rows:
+                self.last_sampled[span.slot] = max(sampled[-1], 0)
+        assert len(sampled) <= self.scheduler.logit_rows
+        self.kv |= written
+        return sampled
+
+    def land(self):
+        if self.flight:
+            self.scheduler.commit(*self.flight)
+        self.flight = None
+
+    def step(self, budget=128, guess=None):
+        if guess or (self.flight and self.flight[0].drafts):
+            self.land()
+        drafts = {stream: guess(stream) for stream in self.scheduler.running if guess and stream.decoding}
+        drafts = {stream: draft for stream, draft in drafts.items() if self.scheduler.reserve(stream, len(draft))}
+        batch = self.scheduler.next_batch(Budget(budget), drafts)
+        assert batch.tokens == sum(len(span.tokens) for span in batch.spans.values()) <= budget
+        flight = batch, self.run(batch)
+        self.land()
+        self.flight = flight
+        self.batches.append(batch)
+        self.audit()
+
+    def finish(self, steps=3000):
+        for _ in range(steps):
+            if not (self.scheduler.running or self.scheduler.waiting):
+                return self.land()
+            self.step()
+        raise AssertionError("a request starved")
+
+    def audit(self):
+        pool = self.scheduler.pool
+        held = [page for stream in self.scheduler.running for page in stream.pages]
+        assert pool.holders == [held.count(page) for page in range(pool.capacity + 1)]
+        assert sorted([*set(held), *pool.free, *pool.idle]) == list(range(1, pool.capacity + 1))
+
+
+def text(length, seed=0):
+    return random.Random(seed).choices(range(1, 97), k=length)
+
+
+def answer(stream):
+    return list(stream.tokens[stream.prompt_length :])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_arrivals_cancellations_pauses_and_evictions(seed):
+    rng = random.Random(seed)
+    machine = Machine(pages=rng.choice([4, 6, 9, 30]), slots=rng.choice([1, 3, 6]))
+    streams, cancelled = [], set()
+
+    def guess(stream):
+        room = min(stream.limit - len(stream.tokens) - 1, 3)
+        return [token if rng.random() < 0.8 else 5 for token in continuation(stream.tokens, room) if token != STOP]
+
+    for _ in range(150):
+        if rng.random() < 0.25:
+            earlier = list(rng.choice(streams).tokens) if streams and rng.random() < 0.7 else []
+            prompt = earlier[: rng.choice([None, rng.randrange(200)])] + text(rng.choice([0, 1, 30, 130]), rng.random())
+            prompt = prompt[: min(machine.context, 300)] + [POISON] * (rng.random() < 0.05)
+            options = {
+                "stop_tokens": (STOP,),
+                "cache_salt": rng.choice(["", "", "", "other"]),
+                "cache_prompt": rng.random() < 0.9,
+                "prompt_logprobs": rng.random() < 0.1,
+            }
+            streams.append(machine.add(prompt[-machine.context :] or [1], rng.choice([0, 1, 20, 90]), **options))
+        if rng.random() < 0.05 and (still_open := [stream for stream in streams if not stream.closed]):
+            cancelled.add(stream := rng.choice(still_open))
+            machine.scheduler.close(stream)
+        machine.step(rng.choice([32, 100, 256]), guess if rng.random() < 0.2 else None)
+    machine.finish()
+
+    for stream in streams:
+        expected = continuation(stream.request.prompt, stream.limit - stream.prompt_length)
+        if stream in cancelled:
+            assert answer(stream) == expected[: len(answer(stream))]
+        elif POISON in stream.request.prompt:
+            assert (stream.finish, answer(stream)) == ("error", [])
+        else:
+            assert (answer(stream), stream.finish) == (expected, "stop" if STOP in expected else "length")
+            scored = list(range(stream.prompt_length - 1)) if stream.request.prompt_logprobs else []
+            assert machine.scored.get(stream, []) == scored
+        assert stream.request.cache_prompt or stream.cached == 0
+    assert machine.scheduler.pool.available == machine.scheduler.pool.capacity
+
+
+def test_a_later_turn_reuses_the_prompt_and_the_answer_to_the_token():
+    machine = Machine()
+    first = machine.add(text(100), 10)
+    machine.finish()
+    follow_up = machine.add([*first.tokens, *text(20, 1)])
+    edited = machine.add([*text(100)[:70], *text(20, 2)])
+    salted = machine.add(text(100), cache_salt="someone else")
+    cold = machine.add(text(100), cache_prompt=False)
+    machine.finish()
+    assert [stream.cached for stream in (follow_up, edited, salted, cold)] == [109, 70, 0, 0]
+
+
+def test_simultaneous_requests_compute_a_common_prefix_once():
+    machine = Machine(pages=24, slots=8)
+    streams = [machine.add(text(650) + text(10, seed // 2 + 1)) for seed in range(8)]
+    machine.finish()
+    assert machine.scheduler.totals.prompt_tokens == 640 + 4 * 20 + 4
+    assert max(len(batch.spans) for batch in machine.batches) == len(streams)
+
+
+def test_a_short_request_passes_a_long_prompt_and_streams_keep_flowing():
+    machine = Machine()
+    machine.add(text(3000))
+    machine.step()
+    short = machine.add(text(40, 1), 10)
+    for _ in range(10):
+        machine.step()
+        assert short in machine.batches[-1].spans and len(machine.batches[-1].spans) == 2
+
+
+def test_short_requests_cannot_starve_a_long_one():
+    machine = Machine(slots=8)
+    long = machine.add(text(640), 1)
+    for seed in range(22):
+        for each in range(4):
+            machine.add(text(60, 4 * seed + each + 1), 1)
+        machine.step()
+    assert long.finish
+
+
+def test_a_full_pool_pauses_the_youngest_and_resumes_it():
+    machine = Machine(pages=4)
+    old, young = machine.add(text(30), 200), machine.add(text(30, 1), 200)
+    machine.finish()
+    assert (old.paused, young.paused) == (False, True)
+    assert len(answer(old)) == len(answer(young)) == 200
+
+
+def test_the_least_recently_used_prefix_is_evicted():
+    machine = Machine(pages=7)
+    for seed in (1, 2, 1, 3, 4):
+        machine.add(text(127, seed), 1)
+        machine.finish()
+    kept, evicted = machine.add(text(127, 1), 1), machine.add(text(127, 2), 1)
+    machine.finish()
+    assert kept.cached >= 64 and evicted.cached == 0
+
+
+def test_pages_of_a_failed_request_are_not_cached():
+    machine = Machine()
+    failed, neighbour = machine.add([*text(200), POISON, 1]), machine.add(text(20, 1))
+    machine.finish()
+    retry = machine.add(text(200))
+    machine.finish()
+    assert (failed.finish, neighbour.finish, retry.cached) == ("error", "length", 0)
