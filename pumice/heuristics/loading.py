@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import get_args
 
 from pumice.device_facts import DeviceFacts
 from pumice.errors import PumiceError
@@ -17,9 +16,10 @@ from pumice.heuristics.rules import Layer, Rule
 from pumice.heuristics.saved import read_confirmations, tuning_path
 from pumice.heuristics.selection import fit_kernel, op_facts
 from pumice.heuristics.switches import active_switches
+from pumice.heuristics.vocabulary import op_record
 from pumice.kernels.catalogue import KERNELS
 from pumice.kernels.kernel import UnrunnableError
-from pumice.kernels.ops import Op, RowOp
+from pumice.kernels.ops import Op
 
 log = logging.getLogger(__name__)
 
@@ -89,7 +89,7 @@ def _check_limits(book: Rulebook, rule: Rule) -> None:
 
 
 def _sample_ops(name: str, rule: Rule) -> Iterator[Op]:
-    record = next((record for record in get_args(Op) if getattr(record, "name", None) == name), RowOp)
+    record = op_record(name)
     for width in TYPICAL_WIDTHS:
         values: dict[str, object] = {**TYPICAL_OP, "n": width}
         for condition in rule.guard.when:

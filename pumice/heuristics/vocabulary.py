@@ -3,13 +3,13 @@
 import dataclasses
 from collections.abc import Mapping
 from functools import cache
-from typing import get_args
+from typing import Any, get_args
 
 from pumice.device_facts import DeviceFacts, DeviceType
 from pumice.heuristics.documents import CONFIGS, Value, read_document
 from pumice.kernels.catalogue import KERNELS
 from pumice.kernels.kernel import COMMON_CONSTANTS, Family
-from pumice.kernels.ops import Op
+from pumice.kernels.ops import Op, RowOp
 
 FAMILIES: tuple[str, ...] = get_args(Family)
 FLOAT_TYPES = ("f32", "f16", "bf16")
@@ -67,6 +67,11 @@ def condition_keys() -> Mapping[str, Kind]:
         "family": FAMILIES,
         "columns": int,
     }
+
+
+def op_record(name: str) -> Any:
+    """The dataclass that describes an op."""
+    return next((record for record in get_args(Op) if getattr(record, "name", None) == name), RowOp)
 
 
 def constants_of(kernel_name: str) -> Mapping[str, int | str]:

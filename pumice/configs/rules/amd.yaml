@@ -12,17 +12,6 @@ rules:
     withdraw: subgroup_arithmetic
     evidence: {inherited: "llama.cpp PR 15846: wrong results under MoltenVK"}
 
-  - id: amd-short-k-off-int-dot
-    when: {vendor: amd, op: mul_mat, n: 1, k: ..2047}
-    forbid: matvec_int_dot
-    evidence: {inherited: "llama.cpp: a short row does not repay quantising its input"}
-
-  - id: amd-q8_0-off-int-dot
-    when: {vendor: amd, op: mul_mat, n: 1, type: q8_0}
-    unless: {class: gcn}
-    forbid: matvec_int_dot
-    evidence: {inherited: "llama.cpp keeps one column of q8_0 on int-dot for GCN alone"}
-
   - id: gcn-shared-reduction
     when: {class: gcn, kernel: matvec_*}
     set: {reduction: shared}

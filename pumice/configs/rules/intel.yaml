@@ -13,10 +13,8 @@ rules:
     scale: {workgroup: 4}
     evidence: {inherited: "llama.cpp PR 15355: few rows leave cores idle; Arc A770, Q4_K, from 21.4 to 29.2 t/s"}
 
-  - id: intel-one-column-off-int-dot
-    when: {vendor: intel, op: mul_mat, n: 1}
-    unless:
-      - {class: xe2, type: [q2_k, q3_k, q6_k]}
-      - {driver: anv, k: 2048.., type: [q4_1, q5_0, q8_0, mxfp4, q2_k, q3_k, q4_k, q5_k, q6_k]}
+  - id: intel-windows-one-column-off-int-dot
+    when: {driver: intel-windows, op: mul_mat, n: 1}
+    unless: {class: xe2, type: [q2_k, q3_k, q6_k]}
     forbid: matvec_int_dot
-    evidence: {inherited: "llama.cpp PR 17628: slower on the Windows driver; on the Arc A770 also for short rows, q4_0 and q5_1"}
+    evidence: {inherited: "llama.cpp PR 17628: slower than float arithmetic on this driver"}
