@@ -14,7 +14,8 @@ class _Binding:
             module = importlib.import_module("vulkan")
         except OSError:
             raise PumiceError(f"no Vulkan loader found: {NO_DRIVER}") from None
-        value = getattr(module, name)
+        # The wrapper module leaves out constants that later Vulkan versions promoted; the C declarations have them.
+        value = getattr(module if hasattr(module, name) else module.lib, name)
         setattr(self, name, value)
         return value
 

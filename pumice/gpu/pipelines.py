@@ -39,7 +39,7 @@ class Pipelines:
         values = vk.ffi.new("uint32_t[]", [int(value) for value in given.values()])
         entries = [vk.VkSpecializationMapEntry(spec_id, 4 * index, 4) for index, spec_id in enumerate(given)]
         specialisation = vk.VkSpecializationInfo(pMapEntries=entries or None, dataSize=4 * len(given), pData=values)
-        code = vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=vk.ffi.from_buffer("uint32_t[]", spirv))
+        code = vk.VkShaderModuleCreateInfo(codeSize=len(spirv), pCode=spirv)
         module = create(vk.lib.vkCreateShaderModule, self._device, code)
         pinned = subgroup_size and self._adapter.facts.subgroup_size_control
         size = vk.VkPipelineShaderStageRequiredSubgroupSizeCreateInfo(requiredSubgroupSize=subgroup_size)

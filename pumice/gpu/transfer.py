@@ -1,6 +1,6 @@
 """One trip to the device: uploads, recorded commands, downloads, and the fence that says they are done."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 from pumice.gpu.api import check, vk
 from pumice.gpu.commands import Commands
 from pumice.gpu.device import Gpu
-from pumice.gpu.memory import Buffer
+from pumice.gpu.memory import Arena, Buffer
 
 WAIT_SLICE_NS = 200_000_000  # Python handles signals between slices
 
@@ -17,9 +17,9 @@ WAIT_SLICE_NS = 200_000_000  # Python handles signals between slices
 class Transfer:
     """Reusable once `wait` has returned. Two of them keep two steps in flight."""
 
-    def __init__(self, gpu: Gpu, staging_bytes: int) -> None:
+    def __init__(self, gpu: Gpu, staging_bytes: int, arena: Arena | None = None) -> None:
         self._gpu = gpu
-        self.staging = gpu.memory.allocate(min(staging_bytes, gpu.memory.max_allocation), "host")
+        self.staging = (arena or gpu.memory).allocate(min(staging_bytes, gpu.memory.max_allocation), "host")
         self._before, self._after = Commands(gpu, replayed=False), Commands(gpu, replayed=False)
         self._fence = vk.ffi.new("VkFence[]", [gpu.own("Fence", vk.VkFenceCreateInfo())])
         self._submit = vk.ffi.new("VkSubmitInfo*", [vk.VK_STRUCTURE_TYPE_SUBMIT_INFO])
@@ -92,11 +92,18 @@ class Transfer:
         self.wait()
 
     def write(self, target: Buffer, data: NDArray[Any]) -> None:
-        """Uploads an array of any size and waits."""
-        raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
-        for start in range(0, len(raw), self.staging.size):
-            self.upload(target.part(start), raw[start : start + self.staging.size])
-            self.run()
+        self.write_all([(target, data)])
+
+    def write_all(self, arrays: Iterable[tuple[Buffer, NDArray[Any]]]) -> None:
+        """Uploads arrays of any size and waits."""
+        for target, data in arrays:
+            raw = np.ascontiguousarray(data).reshape(-1).view(np.uint8)
+            for start in range(0, len(raw), self.staging.size):
+                piece = raw[start : start + self.staging.size]
+                if self._used + len(piece) > self.staging.size:
+                    self.run()
+                self.upload(target.part(start), piece)
+        self.run()
 
     def read(self, source: Buffer, dtype: DTypeLike) -> NDArray[Any]:
         """Downloads a buffer of any size and waits."""

@@ -40,6 +40,7 @@ class Kernel:
     defines: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()  # fields of DeviceFacts that must be true
     input: str = ""  # the form of activations that a matmul reads
+    quantises_output: bool = False  # an attention kernel that can write the q8 form
     defaults: Mapping[str, int | str] = field(default_factory=dict)
     # Checks the constants, fits them to the op in place, and returns the bytes of shared memory that they take.
     fit: Callable[[DeviceFacts, Any, Constants], int] = lambda device, op, constants: 0

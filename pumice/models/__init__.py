@@ -1,0 +1,1 @@
+"""Model files, and the architectures that turn them into ops."""

@@ -21,7 +21,7 @@ shared bool unread_counted;
 Row row;
 
 void apply(uint index, int token, float value, bool is_count) {
-    uint at = gl_WorkGroupID.x * stride + token;
+    uint at = gl_WorkGroupID.x * stride + max(token, 0);
     float logit = logits.at[at];
     edits.at[index] = Edit(token, logit);
     if (!is_finite(logit) || logit < LOWEST) return;
@@ -41,8 +41,10 @@ void finish_phase() {
 
 void main() {
     row = rows.at[gl_WorkGroupID.x];
-    uint thread = gl_LocalInvocationID.x, last_count = row.edits[2] - 1;
-    int unread = row.edits[2] > row.edits[1] && edits.at[last_count].token < 0 ? last_sampled.at[row.slot] : -1;
+    // Indices stay in range even where the value goes unused: a driver may load before it branches.
+    uint thread = gl_LocalInvocationID.x, last_count = max(row.edits[2], 1) - 1;
+    bool has_unread = row.edits[2] > row.edits[1] && edits.at[last_count].token < 0;
+    int unread = has_unread ? last_sampled.at[max(row.slot, 0)] : -1;
     if (thread == 0) unread_counted = false;
     for (uint i = row.edits[0] + thread; i < row.edits[1]; i += WORKGROUP)
         apply(i, edits.at[i].token, edits.at[i].value, false);

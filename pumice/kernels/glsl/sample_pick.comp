@@ -43,7 +43,7 @@ uint to_key(float value) {
 float from_key(uint key) { return uintBitsToFloat(key >= 0x80000000u ? key & 0x7FFFFFFFu : -key); }
 
 vec4 load(uint index) { return ban_padding(logits.at[row_index * stride / 4 + index], index, vocabulary); }
-float logit_of(uint token) { return load(token / 4)[token % 4]; }
+float logit_of(uint token) { return load(min(token / 4, quad_count - 1))[token % 4]; }
 
 uint scramble(uint x) {
     x = (x ^ x >> 16) * 0x7FEB352Du;

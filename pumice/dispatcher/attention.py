@@ -1,0 +1,163 @@
+"""Traces a layer's attention: the QKV projection, RoPE, the cache write, and attention over the paged cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pumice.dispatcher.attention_work import ITEM_WORDS, WorkPlan
+from pumice.dispatcher.launch import Launch, Planner, Variant
+from pumice.dispatcher.matmul import EPILOGUES, FORMS, Epilogue, Product
+from pumice.dispatcher.matrices import Matrix
+from pumice.dispatcher.ops import Norm, Ops, Source
+from pumice.dispatcher.scratch import Scratch
+from pumice.gpu.commands import Argument
+from pumice.gpu.memory import Buffer
+from pumice.kernels.attentions import CACHE_BITS
+from pumice.kernels.kernel import ceil_div
+from pumice.kernels.ops import PAGE_TOKENS, Attention
+
+LOG2_E = math.log2(math.e)
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of a layer's attention."""
+
+    size: int
+    queries: int
+    kv: int
+    scale: float
+    window: int = 0
+    soft_cap: float = 0.0
+
+    def page_bytes(self, type: str) -> int:
+        """Of keys or of values."""
+        bits = CACHE_BITS[type]
+        return self.kv * PAGE_TOKENS * self.size * (2 * bits + (bits < 16)) // 16
+
+
+@dataclass(frozen=True)
+class Cache:
+    keys: Buffer
+    values: Buffer
+    key_type: str = "f16"
+    value_type: str = "f16"
+
+    def constants(self, heads: Heads) -> dict[str, int]:
+        """Those of glsl/kv_cache.glsl."""
+        return {
+            "head_size": heads.size,
+            "kv_heads": heads.kv,
+            "group": heads.queries // heads.kv,
+            "key_bits": CACHE_BITS[self.key_type],
+            "value_bits": CACHE_BITS[self.value_type],
+        }
+
+
+@dataclass(frozen=True)
+class WorkList:
+    """Where a step's items for one kernel go. `tokens` is what the kernel was chosen for: 1 when decoding."""
+
+    tokens: int
+    plan: WorkPlan
+    buffer: Buffer
+
+    @property
+    def capacity(self) -> int:
+        return self.buffer.size // (4 * ITEM_WORDS)
+
+
+def attention_variant(planner: Planner, heads: Heads, cache: Cache, tokens: int, **implied: Any) -> Variant:
+    op = Attention(cache.key_type, heads.size, heads.queries // heads.kv, tokens)
+    features = {"window": heads.window, "soft_capped": heads.soft_cap > 0}
+    return planner.variant(op, **cache.constants(heads), **features, **implied)
+
+
+def attention_launch(
+    variant: Variant, heads: Heads, cache: Cache, work: WorkList, scratch: Scratch, arguments: Mapping[str, Argument]
+) -> Launch:
+    """`arguments` gives the queries, pages and outputs. The scratch must start as zeros."""
+    slots, kind = work.plan.split_slots * heads.kv, "decode" if work.tokens == 1 else "prompt"
+    own = {
+        "work": work.buffer,
+        "keys": cache.keys,
+        "values": cache.values,
+        "split_results": scratch.get(f"{kind} splits", slots * work.plan.block_rows * (heads.size + 2) * 4),
+        "arrivals": scratch.get(f"{kind} arrivals", slots * 4),
+        "output_width": heads.queries * heads.size,
+        "score_scale": heads.scale * LOG2_E,
+        "soft_cap": heads.soft_cap * LOG2_E,
+    }
+    return Launch(variant, (heads.kv, work.capacity), {**own, **arguments}, "attention", overlaps=True)
+
+
+def rotations(ops: Ops, name: str, frequencies: Buffer, head_size: int, positions: Buffer) -> Buffer:
+    """RoPE's table for this step's tokens. It overlaps the launch that follows."""
+    table = ops.scratch.get(f"rotations {name}", ops.columns * head_size * 4)
+    variant = ops.planner.row_variant("rotations", ops.columns, head_size)
+    arguments = {"frequencies": frequencies, "positions": positions, "rotations": table, "pairs": head_size // 2}
+    groups = (ceil_div(head_size // 2, variant.constants["workgroup"]), ops.columns)
+    ops.launches.append(Launch(variant, groups, arguments, "rotations", overlaps=True))
+    return table
+
+
+def project_heads(
+    ops: Ops,
+    matrix: Matrix,
+    source: Source,
+    heads: Heads,
+    cache: Cache,
+    table: Buffer,
+    places: Buffer,
+    norm: Norm | None,
+) -> Buffer:
+    """Caches the step's keys and values and returns its queries. `norm` has the queries' weights, then the keys'."""
+    in_epilogue = norm is None and cache.key_type == cache.value_type == "f16"
+    product = Product(ops.planner, matrix, ops.columns, "rope" if in_epilogue else "store", "attn_qkv")
+    inputs = source(product)
+    queries = ops.scratch.get("queries", ops.columns * heads.queries * heads.size * 2)
+    arguments: dict[str, Argument] = {"rotations": table, "places": places, "keys": cache.keys, "values": cache.values}
+    if in_epilogue:
+        epilogue = Epilogue(
+            {"epilogue": EPILOGUES.index("rope"), **cache.constants(heads)}, {**arguments, "outputs": queries}
+        )
+        ops.multiply(product, inputs, epilogue, product.fuses)
+        return queries
+    features = {"head_normed": norm is not None, "biased": matrix.bias is not None}
+    variant = ops.planner.row_variant("head_stage", ops.columns, heads.size, **cache.constants(heads), **features)
+    arguments |= {
+        "shares": ops.shares(product, inputs),
+        "bias": matrix.bias,
+        "queries": queries,
+        "input_width": matrix.rows,
+        "split_stride": product.share_floats,
+        "splits": product.splits,
+    }
+    if norm:
+        arguments |= {"norm_weights": norm.weights, "epsilon": norm.epsilon}
+    groups = (ceil_div(heads.queries + 2 * heads.kv, 2 * variant.constants["workgroup"] // heads.size), ops.columns)
+    ops.launches.append(Launch(variant, groups, arguments, "head_stage"))
+    return queries
+
+
+def attend(
+    ops: Ops,
+    queries: Buffer,
+    heads: Heads,
+    cache: Cache,
+    lists: Sequence[WorkList],
+    pages: Buffer,
+    sinks: Buffer | None,
+) -> Source:
+    def write(form: str, outputs: Buffer) -> None:
+        for work in lists:
+            implied = {"output_form": FORMS.index(form), "has_sinks": sinks is not None}
+            variant = attention_variant(ops.planner, heads, cache, work.tokens, **implied)
+            arguments = {"queries": queries, "pages": pages, "outputs": outputs, "sinks": sinks}
+            ops.launches.append(attention_launch(variant, heads, cache, work, ops.scratch, arguments))
+        ops.launches[-1].overlaps = False
+
+    kernels = [attention_variant(ops.planner, heads, cache, work.tokens).kernel for work in lists]
+    forms = FORMS[:3] if all(kernel.quantises_output for kernel in kernels) else FORMS[:2]
+    return ops.source("attended", heads.queries * heads.size, forms, write)

@@ -1,0 +1,25 @@
+"""Runs the very pipelines that will serve on small inputs with tails and outliers, and compares them with NumPy.
+
+A check reads what its pipeline does from the launch's constants, and returns the error as a multiple of what is
+allowed.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pumice.dispatcher.checks.attention import check_attention, check_head_stage, check_rotations
+from pumice.dispatcher.checks.fragments import fragment_order_holds
+from pumice.dispatcher.checks.matmul import check_embed, check_finish, check_matmul, check_norm
+from pumice.dispatcher.launch import Launch
+
+__all__ = ["CHECKS", "fragment_order_holds"]
+
+CHECKS: dict[str, Callable[[Any, Launch], float]] = {
+    "mul_mat": check_matmul,
+    "finish": check_finish,
+    "norm": check_norm,
+    "embed": check_embed,
+    "flash_attn": check_attention,
+    "head_stage": check_head_stage,
+    "rotations": check_rotations,
+}

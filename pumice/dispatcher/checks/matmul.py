@@ -1,0 +1,179 @@
+"""Checks of the matmul kernels and of the kernels that prepare their inputs and finish their results."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pumice.dispatcher.checks.heads import HeadsTrial
+from pumice.dispatcher.checks.trial import FORM_ERROR, FP16, FP32, Trial, excess
+from pumice.dispatcher.launch import Launch
+from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, input_bytes, is_matvec, matmul_groups
+from pumice.gpu.commands import Argument
+from pumice.kernels import reference
+from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS
+from pumice.kernels.kernel import ceil_div, round_up
+from pumice.kernels.ops import MatMul, RowOp
+from pumice.kernels.reference import Array
+
+if TYPE_CHECKING:
+    from pumice.dispatcher.dispatcher import Dispatcher
+
+EPSILON = 1e-5
+
+
+class EpilogueTrial:
+    """The inputs of glsl/epilogue.glsl, and the error of what it wrote."""
+
+    def __init__(self, trial: Trial, rows: int, columns: int) -> None:
+        self._trial, constants = trial, trial.constants
+        self.kind = EPILOGUES[constants["epilogue"]]
+        self._heads = HeadsTrial(trial, columns) if self.kind == "rope" else None
+        self.rows = round_up(self._heads.width, STEP_COLUMNS) if self._heads else rows
+        self._width = self.rows // 2 if self.kind == "gated" else self.rows
+        self._bias = trial.random(self.rows) * constants["biased"]
+        self._residual, self._norm_weights = trial.random(columns, self.rows), trial.random(self.rows)
+        self.arguments: dict[str, Argument] = {"bias": trial.put(self._bias), "output_width": self._width}
+        if self._heads:
+            self.arguments |= {**self._heads.arguments, "outputs": self._heads.queries}
+        else:
+            self.arguments["outputs"] = trial.outputs(columns, self._width)
+        if self.kind == "residual":
+            self.arguments |= {"residual": trial.put(self._residual), "norm_weights": trial.put(self._norm_weights)}
+        if constants.get("starts_norm"):
+            self.arguments["squares"] = trial.poisoned(columns * self.rows // TILE_ROWS * 4)
+
+    def error(self, sums: Array, first_column: int, allowed: float) -> float:
+        trial, columns, expected = self._trial, len(sums), sums + self._bias
+        if self._heads:
+            return self._heads.error(expected, first_column, allowed)
+        compared = []
+        if self.kind == "gated":
+            gate, up = expected.reshape(columns, -1, 2, TILE_ROWS).transpose(2, 0, 1, 3).reshape(2, columns, -1)
+            expected = reference.activate(gate, ACTIVATIONS[trial.constants["activation"]]) * up
+            allowed *= 2  # both factors err
+        if self.kind == "residual":
+            expected = expected + self._residual
+            compared.append((trial.get(self.arguments["residual"]), expected, allowed))
+        if trial.constants.get("starts_norm"):
+            squares = np.square(expected).reshape(columns, -1, TILE_ROWS).sum(-1)
+            compared.append((trial.get(self.arguments["squares"]), squares, 2 * allowed))
+            expected = expected * self._norm_weights
+        if self.kind != "residual" or trial.constants.get("starts_norm"):
+            found = trial.activations(self.arguments["outputs"], columns, self._width)
+            compared.append((found, expected, allowed + FORM_ERROR[trial.form]))
+        return max(
+            excess(found.reshape(columns, -1)[first_column:], wanted[first_column:], limit)
+            for found, wanted, limit in compared
+        )
+
+
+def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
+    variant, op = launch.variant, launch.variant.op
+    assert isinstance(op, MatMul)
+    with Trial(dispatcher, launch) as trial:
+        constants, form, matvec = trial.constants, variant.kernel.input, is_matvec(variant.kernel)
+        # More than one workgroup each way, the last ones partly filled, in a chunk that is not the batch's first.
+        first_column, columns = (1, constants["tile_columns"] + 1) if matvec else (0, constants["tile_columns"] + 3)
+        total, width = first_column + columns, round_up(op.k, STEP_COLUMNS)
+        epilogue = EpilogueTrial(trial, round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), total)
+        matrix, weights, picks = trial.weights(op.type, epilogue.rows, op.k)
+        values = np.pad(trial.random(total, op.k), ((0, 0), (0, width - op.k)))
+        values /= np.sqrt(
+            np.mean(np.square(values[:4, : op.k] @ weights.T))
+        )  # sums of about 1, like the epilogue's other inputs
+        encoded = reference.encode_activations(values, form)
+        values = reference.decode_activations(encoded, form, total, width)
+        sums = (values[:, : op.k] @ weights.T)[:, picks]
+        arguments = {
+            **epilogue.arguments,
+            "inputs": trial.put(encoded, np.uint8, input_bytes(form, total, width)),
+            "columns": columns,
+            "first_column": first_column,
+            "splits": 1,
+        }
+        if constants["ends_norm"]:
+            squares = trial.rng.uniform(8, 24, (total, width // TILE_ROWS))
+            arguments |= {"squares": trial.put(squares), "inverse_depth": 1 / op.k, "epsilon": EPSILON}
+            sums /= np.sqrt(squares.sum(1, keepdims=True) / op.k + EPSILON)
+
+        def run(splits: int) -> None:
+            for segment in matrix.segments:
+                own = {
+                    "weights": segment.buffer,
+                    "rows": segment.rows,
+                    "first_row": segment.first_row,
+                    "splits": splits,
+                }
+                trial.run(matmul_groups(variant, segment.rows, columns, splits), arguments | own)
+
+        run(splits=1)
+        allowed = FP32 if variant.kernel.family in ("fp32", "int_dot") else FP16
+        error = epilogue.error(sums, first_column, allowed)
+        if epilogue.kind == "store" and not matvec and not constants["biased"]:
+            arguments |= {"outputs": trial.poisoned(3 * sums.size * 4), "split_stride": sums.size}
+            run(splits=3)
+            error = max(error, excess(trial.get(arguments["outputs"]).reshape(3, total, -1).sum(0), sums, allowed))
+        return error
+
+
+def check_finish(dispatcher: "Dispatcher", launch: Launch) -> float:
+    with Trial(dispatcher, launch) as trial:
+        columns, splits = 3, 2
+        epilogue = EpilogueTrial(trial, 5 * 2 * STEP_COLUMNS, columns)
+        shares = trial.random(splits, columns, epilogue.rows)
+        sums = shares.sum(0)
+        if trial.constants["stacked"]:
+            sums = sums.reshape(columns, 2, -1, TILE_ROWS).transpose(0, 2, 1, 3).reshape(columns, -1)
+        own = {"inputs": trial.put(shares), "rows": epilogue.rows, "splits": splits, "split_stride": sums.size}
+        trial.run((ceil_div(epilogue.rows // 2, trial.constants["workgroup"]), columns), epilogue.arguments | own)
+        return epilogue.error(sums, 0, FP32)
+
+
+def check_norm(dispatcher: "Dispatcher", launch: Launch) -> float:
+    with Trial(dispatcher, launch) as trial:
+        constants, columns = trial.constants, 3
+        width, picks = constants["width"], np.array([2, 0, 1] if constants["gathered"] else [0, 1, 2])
+        stream, shares = 1000 * trial.random(columns, width), trial.random(constants.get("splits", 0), columns, width)
+        bias, post_weights, weights = trial.random(3, width)
+        arguments: dict[str, Argument] = {
+            "source": trial.put(stream),
+            "shares": trial.put(1000 * shares),
+            "bias": trial.put(1000 * bias),
+            "post_norm_weights": trial.put(1000 * post_weights),
+            "norm_weights": trial.put(weights),
+            "picks": trial.put(picks, np.uint32),
+            "outputs": trial.outputs(columns, width),
+            "split_stride": stream.size,
+            "inverse_depth": 1 / width,
+            "epsilon": EPSILON,
+        }
+        trial.run((columns,), arguments)
+        addend = 1000 * (shares.sum(0) + bias * constants.get("biased", False))
+        stream = stream + (
+            reference.rms_norm(addend, EPSILON) * 1000 * post_weights if constants.get("post_normed") else addend
+        )
+        expected = reference.rms_norm(stream, EPSILON) * weights if constants["normalised"] else stream
+        return max(
+            excess(trial.get(arguments["source"]), stream, FP32),
+            excess(trial.activations(arguments["outputs"], columns, width), expected[picks], FORM_ERROR[trial.form]),
+        )
+
+
+def check_embed(dispatcher: "Dispatcher", launch: Launch) -> float:
+    """This is also the check that repacking loses nothing."""
+    op = launch.variant.op
+    assert isinstance(op, RowOp)
+    with Trial(dispatcher, launch) as trial:
+        rows, width = STEP_COLUMNS, round_up(op.k, STEP_COLUMNS)
+        matrix, weights, _ = trial.weights(trial.constants["weight_type"], rows, op.k)
+        arguments: dict[str, Argument] = {
+            "weights": matrix.segments[0].buffer,
+            "tokens": trial.put(np.array([*range(rows), ~1]), np.int32),
+            "last_sampled": trial.put(np.array([0, 37]), np.int32),
+            "residual": trial.poisoned((rows + 1) * width * 4),
+            "rows": rows,
+            "scale": 2.0,
+        }
+        trial.run((ceil_div(width // 16, trial.constants["workgroup"]), rows + 1), arguments)
+        expected = np.pad(2 * weights[[*range(rows), 37]], ((0, 0), (0, width - op.k)))
+        return excess(trial.get(arguments["residual"]), expected, 1e-6)

@@ -1,0 +1,191 @@
+"""An open device with its rules: builds, verifies, records, runs and times launches."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pumice.device_facts import DeviceFacts
+from pumice.dispatcher.checks import CHECKS, fragment_order_holds
+from pumice.dispatcher.launch import Launch, Planner, Variant
+from pumice.dispatcher.verdicts import DeviceRecord
+from pumice.errors import DeviceLostError, OutOfDeviceMemoryError, PumiceError
+from pumice.gpu.adapters import choose_adapter, list_adapters
+from pumice.gpu.commands import Commands, Stopwatch
+from pumice.gpu.device import Gpu
+from pumice.gpu.memory import LARGEST_BUFFER, MIB, MemoryPolicy
+from pumice.gpu.pipelines import Pipeline
+from pumice.gpu.transfer import Transfer
+from pumice.heuristics import Overrides, SwitchSettings, load_overrides, switch_settings
+from pumice.kernels.binaries import load_binary
+
+log = logging.getLogger(__name__)
+
+LAUNCHES_PER_RECORDING = 100
+Progress = Callable[[float], None]
+
+
+def _memory_policy(switches: SwitchSettings) -> MemoryPolicy:
+    limits = (switches.force_max_allocation_size, switches.force_max_buffer_size, LARGEST_BUFFER)
+    return MemoryPolicy(
+        max_allocation=min(limit for limit in limits if limit),
+        block_size=switches.suballocation_block_size or MemoryPolicy.block_size,
+        prefer_host=switches.prefer_host_memory,
+        host_fallback=switches.allow_sysmem_fallback,
+    )
+
+
+class Dispatcher:
+    """`rule_options` are those of `heuristics.load_overrides`: rule files, profile, deterministic."""
+
+    def __init__(self, device: str | None = None, **rule_options: Any) -> None:
+        self.switches = switch_settings()
+        adapter = choose_adapter(list_adapters(self.switches.visible_devices), device)
+        self._record = DeviceRecord(adapter.facts)
+        self.gpu = Gpu(adapter, _memory_policy(self.switches), self._record.pipeline_cache())
+        self.transfer = Transfer(self.gpu, 8 * MIB)
+        self._commands = Commands(self.gpu)
+        self._pipelines: dict[Any, Pipeline | PumiceError] = {}
+        self._learnt = False
+        self.facts: DeviceFacts = replace(adapter.facts, fragment_order=fragment_order_holds(self.gpu, self.transfer))
+        self.overrides = load_overrides(self.facts, **rule_options)
+
+    @property
+    def overrides(self) -> Overrides:
+        return self.planner.overrides
+
+    @overrides.setter
+    def overrides(self, overrides: Overrides) -> None:
+        self.planner = Planner(self.facts, overrides)
+
+    def close(self) -> None:
+        self.gpu.close()
+
+    def build(self, variants: Iterable[Variant], progress: Progress = lambda _: None) -> None:
+        """Compiles the pipelines that are still missing, in threads."""
+        missing = {variant.key: variant for variant in variants if variant.key not in self._pipelines}
+        if len(missing) <= 1:
+            self._pipelines |= {key: self._compile(variant) for key, variant in missing.items()}
+            return
+        with ThreadPoolExecutor(os.cpu_count()) as threads:
+            for done, (key, built) in enumerate(
+                zip(missing, threads.map(self._compile, missing.values()), strict=True)
+            ):
+                self._pipelines[key] = built
+                progress((done + 1) / len(missing))
+
+    def pipeline(self, variant: Variant) -> Pipeline:
+        if variant.key not in self._pipelines:
+            self.build([variant])
+        built = self._pipelines[variant.key]
+        if isinstance(built, PumiceError):
+            raise built
+        return built
+
+    def verify(self, launch: Launch, again: bool = False) -> str:
+        """What is wrong with the launch's pipeline, or nothing. The verdict is saved, and reused unless `again`."""
+        variant = launch.variant
+        verdict = None if again else self._record.verdict(variant)
+        if verdict is not None:
+            return verdict
+        try:
+            with self._record.checking(variant):
+                error = (launch.check or CHECKS[variant.op.name])(self, launch)
+            verdict = "" if error <= 1 else f"is off by {error:.3g} times what is allowed"
+        except DeviceLostError:
+            self._record.save_verdict(variant, "lost the device")
+            raise
+        except OutOfDeviceMemoryError:
+            raise
+        except PumiceError as failure:
+            verdict = f"could not be built: {failure}"
+        self._record.save_verdict(variant, verdict)
+        self._learnt = True
+        return verdict
+
+    def prepare(self, trace: Callable[[], Iterable[Launch]], progress: Progress = lambda _: None) -> None:
+        """Calls `trace` until all its launches have verified pipelines. Those that fail are rejected in between."""
+        while True:
+            by_variant = {launch.variant: launch for launch in trace()}
+            unique = {variant.key: launch for variant, launch in by_variant.items()}
+            hopeful = (launch.variant for launch in unique.values() if not self._record.verdict(launch.variant))
+            self.build(hopeful, lambda done: progress(done / 2))
+            faults = {}
+            for done, (key, launch) in enumerate(unique.items()):
+                if verdict := self.verify(launch):
+                    faults[key] = verdict
+                progress(0.5 + (done + 1) / len(unique) / 2)
+            if not faults:
+                break
+            for key, verdict in faults.items():
+                variant = unique[key].variant
+                log.warning("%s %s for %s; falling to the next rule", variant.kernel.name, verdict, variant.op)
+            overrides = self.overrides
+            for variant in by_variant:
+                if variant.key in faults:
+                    overrides = overrides.rejecting(variant.kernel, variant.chosen)
+            self.overrides = overrides
+        if self._learnt:
+            self._record.save_pipeline_cache(self.gpu.pipelines.cache_data())
+            self._learnt = False
+
+    def encode(self, commands: Commands, launches: Iterable[Launch]) -> None:
+        for launch in launches:
+            commands.dispatch(self.pipeline(launch.variant), launch.groups, launch.arguments)
+            if not launch.overlaps:
+                commands.barrier()
+
+    def record(self, launches: Sequence[Launch]) -> list[Commands]:
+        """Recordings to replay in order. There are several so that each can be a short submission of its own."""
+        size = self.switches.max_nodes_per_submit or LAUNCHES_PER_RECORDING
+        recordings = []
+        for start in range(0, len(launches), size):
+            with Commands(self.gpu) as commands:
+                self.encode(commands, launches[start : start + size])
+            recordings.append(commands)
+        return recordings
+
+    def run(self, launches: Iterable[Launch]) -> None:
+        with self._commands as commands:
+            self.encode(commands, launches)
+        self.transfer.run([commands])
+
+    def time(self, groups: Sequence[Sequence[Launch]], runs: int = 5, warm_up: float = 0.0) -> NDArray[np.float64]:
+        """The median device seconds of each group of launches, when run one after another."""
+        with self._commands as commands:
+            self._stopwatch.start(commands)
+            for group in groups:
+                self.encode(commands, group)
+                self._stopwatch.lap(commands)
+        warm_until = time.perf_counter() + warm_up
+        while time.perf_counter() < warm_until:
+            self.transfer.run([commands])
+        laps = []
+        for _ in range(runs):
+            self.transfer.run([commands])
+            laps.append(self._stopwatch.laps())
+        return np.asarray(np.median(laps, axis=0))
+
+    @cached_property
+    def _stopwatch(self) -> Stopwatch:
+        return Stopwatch(self.gpu)
+
+    def _compile(self, variant: Variant) -> Pipeline | PumiceError:
+        wanted = self.switches.pipeline_stats
+        stats = bool(wanted) and wanted in variant.kernel.name
+        try:
+            subgroup_size = variant.constants["subgroup_size"]
+            pipeline = self.gpu.pipelines.build(load_binary(variant.key[0]), variant.constants, subgroup_size, stats)
+        except PumiceError as error:
+            return error
+        if stats:
+            figures = ", ".join(f"{name}: {value}" for name, value in self.gpu.pipelines.statistics(pipeline).items())
+            log.info("%s %s: %s", variant.kernel.name, dict(variant.chosen), figures)
+        return pipeline

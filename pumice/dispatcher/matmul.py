@@ -1,0 +1,112 @@
+"""The launches of one matmul: a launch for each segment of the matrix and each chunk of columns."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumice.dispatcher.launch import Launch, Planner, Variant
+from pumice.dispatcher.matrices import Matrix
+from pumice.gpu.commands import Argument
+from pumice.gpu.memory import Buffer
+from pumice.kernels.formats import STEP_COLUMNS, tile_layout
+from pumice.kernels.kernel import Kernel, ceil_div, round_up
+from pumice.kernels.matmuls import MAX_TILE_COLUMNS
+from pumice.kernels.ops import MatMul
+
+# In the order of their numbers in the GLSL.
+FORMS = ("f32", "f16", "q8", "q8_32")
+EPILOGUES = ("store", "residual", "gated", "rope")
+ACTIVATIONS = ("silu", "gelu")
+
+FORM_BYTES = {"f32": 4, "f16": 2, "q8": 1.5, "q8_32": 1.5}
+
+
+def input_bytes(form: str, columns: int, width: int) -> int:
+    """Kernels clamp their columns, except that fp16 tiles are read whole."""
+    padded_columns = round_up(columns, 8) + MAX_TILE_COLUMNS if form == "f16" else columns
+    return int(padded_columns * round_up(width, STEP_COLUMNS) * FORM_BYTES[form])
+
+
+def is_matvec(kernel: Kernel) -> bool:
+    """Mat-vec kernels finish in shared memory, so they can quantise their output and take part in a deferred norm."""
+    return kernel.name.startswith("matvec")
+
+
+def matmul_groups(variant: Variant, rows: int, columns: int, splits: int) -> tuple[int, int, int]:
+    down, across = ceil_div(rows, variant.constants["tile_rows"]), ceil_div(columns, variant.constants["tile_columns"])
+    # Neighbouring workgroups of a wide matmul share their weights, which then come from memory once.
+    return (down, across, 1) if is_matvec(variant.kernel) else (across, down, splits)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Activations in each form that their matmul asked for. With `squares`, it must finish their RMSNorm."""
+
+    by_form: Mapping[str, Buffer]
+    squares: Buffer | None = None
+    epsilon: float = 0.0
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Constants and arguments of glsl/epilogue.glsl."""
+
+    constants: Mapping[str, Any] = field(default_factory=dict)
+    arguments: Mapping[str, Argument] = field(default_factory=dict)
+
+
+class Product:
+    """A matmul whose kernels have been chosen. Its properties say what the ops around it can ask of it."""
+
+    def __init__(self, planner: Planner, matrix: Matrix, columns: int, epilogue: str, label: str) -> None:
+        self._planner, self.matrix, self.columns, self._label = planner, matrix, columns, label
+        self._ops = [MatMul(segment.type, segment.rows, columns, matrix.depth, epilogue) for segment in matrix.segments]
+        plans = [planner.plan(op) for op in self._ops]
+        self.forms = sorted({plan.kernel.input for plan in plans})
+        self.all_matvec = all(is_matvec(plan.kernel) for plan in plans)
+        self.defers_norm = self.all_matvec and all(plan.defer_norm and plan.fuse for plan in plans)
+        self.splits = 1
+        if not any(is_matvec(plan.kernel) for plan in plans):
+            self.splits = plans[0].dispatches[0].constants.get("split_k", 1)
+        self.fuses = self.splits == 1 and all(plan.fuse for plan in plans)
+
+    @property
+    def share_floats(self) -> int:
+        return self.columns * self.matrix.rows
+
+    def fused(self, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
+        bias = self.matrix.bias
+        constants = {**epilogue.constants, "biased": bias is not None}
+        return self._launches(inputs, constants, {**epilogue.arguments, "bias": bias})
+
+    def unfused(self, inputs: Inputs, shares: Buffer) -> list[Launch]:
+        """Leaves the splits' sums in `shares`, without the bias."""
+        arguments = {"outputs": shares, "output_width": self.matrix.rows, "split_stride": self.share_floats}
+        return self._launches(inputs, {"epilogue": EPILOGUES.index("store"), "biased": False}, arguments)
+
+    def _launches(
+        self, inputs: Inputs, constants: Mapping[str, Any], arguments: Mapping[str, Argument]
+    ) -> list[Launch]:
+        depth, launches = self.matrix.depth, []
+        common = {"splits": self.splits, **arguments}
+        if inputs.squares is not None:
+            common |= {"squares": inputs.squares, "inverse_depth": 1 / depth, "epsilon": inputs.epsilon}
+        for op, segment in zip(self._ops, self.matrix.segments, strict=True):
+            first_column = 0
+            for chunk, dispatch in enumerate(self._planner.plan(op).dispatches):
+                implied = {**tile_layout(op.type, depth), **constants, "ends_norm": inputs.squares is not None}
+                variant = self._planner.variant(op, chunk, **implied)
+                own = {
+                    "weights": segment.buffer,
+                    "inputs": inputs.by_form[variant.kernel.input],
+                    "rows": segment.rows,
+                    "first_row": segment.first_row,
+                    "columns": dispatch.columns,
+                    "first_column": first_column,
+                }
+                groups = matmul_groups(variant, segment.rows, dispatch.columns, self.splits)
+                flops = 2 * segment.rows * dispatch.columns * depth
+                launches.append(Launch(variant, groups, common | own, self._label, True, segment.buffer.size, flops))
+                first_column += dispatch.columns
+        launches[-1].overlaps = False
+        return launches

@@ -1,0 +1,95 @@
+"""What is known about a device's pipelines from earlier starts: the driver's cache, and which ones were verified."""
+
+import hashlib
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+import psutil
+
+from pumice.device_facts import DeviceFacts
+from pumice.dispatcher.launch import Variant
+from pumice.kernels.binaries import load_binary
+from pumice.storage import cache_dir, save_cache
+
+FORMAT_VERSION = 1
+CRASHED = "crashed the driver during an earlier check"
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:20]
+
+
+@cache
+def _binary_digest(name: str) -> str:
+    return hashlib.sha256(load_binary(name)).hexdigest()
+
+
+class DeviceRecord:
+    """A verdict is empty for a pipeline that passed, and otherwise says what went wrong."""
+
+    def __init__(self, facts: DeviceFacts) -> None:
+        driver = (
+            facts.name,
+            facts.vendor_id,
+            facts.device_id,
+            facts.driver_id,
+            facts.driver_version,
+            facts.subgroup_size,
+        )
+        self._folder = cache_dir() / f"devices-v{FORMAT_VERSION}" / _digest(*driver)
+        self._verdicts = self._read_verdicts()
+        for marker in self._folder.glob("checking-*"):
+            _, process, key = marker.name.split("-")
+            if not psutil.pid_exists(int(process)):
+                self._note_crash(key)
+                marker.unlink(missing_ok=True)
+
+    def verdict(self, variant: Variant) -> str | None:
+        verdict = self._verdicts.get(self._key(variant))
+        return None if verdict == "interrupted" else verdict
+
+    def save_verdict(self, variant: Variant, verdict: str) -> None:
+        self._save(self._key(variant), verdict)
+
+    @contextmanager
+    def checking(self, variant: Variant) -> Iterator[None]:
+        """Leaves a marker behind if the process dies meanwhile."""
+        marker = self._folder / f"checking-{os.getpid()}-{self._key(variant)}"
+        save_cache(marker, b"")
+        try:
+            yield
+        finally:
+            marker.unlink(missing_ok=True)
+
+    def pipeline_cache(self) -> bytes:
+        """Drivers trust this data, so a damaged file is dropped."""
+        with suppress(OSError):
+            stored = (self._folder / "pipelines.bin").read_bytes()
+            if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4, "little"):
+                return stored[4:]
+        return b""
+
+    def save_pipeline_cache(self, data: bytes) -> None:
+        save_cache(self._folder / "pipelines.bin", zlib.crc32(data).to_bytes(4, "little") + data)
+
+    def _key(self, variant: Variant) -> str:
+        return _digest(_binary_digest(variant.key[0]), variant.key[1])
+
+    def _note_crash(self, key: str) -> None:
+        # Once may have been a user's kill, which must not cost them a good kernel for ever.
+        self._save(key, CRASHED if self._verdicts.get(key) == "interrupted" else "interrupted")
+
+    def _read_verdicts(self) -> dict[str, str]:
+        with suppress(OSError, ValueError):
+            stored = json.loads((self._folder / "verdicts.json").read_bytes())
+            if isinstance(stored, dict):
+                return {key: verdict for key, verdict in stored.items() if isinstance(verdict, str)}
+        return {}
+
+    def _save(self, key: str, verdict: str) -> None:
+        self._verdicts = {**self._verdicts, **self._read_verdicts(), key: verdict}  # another server may have added some
+        save_cache(self._folder / "verdicts.json", json.dumps(self._verdicts).encode())

@@ -1,0 +1,36 @@
+"""Every kernel that rules can choose from."""
+
+from pumice.device_facts import DeviceFacts
+from pumice.kernels.attentions import ATTENTIONS
+from pumice.kernels.copies import COPY_KERNELS
+from pumice.kernels.kernel import Constants, Kernel, require
+from pumice.kernels.matmuls import MATMULS
+from pumice.kernels.ops import RowOp
+from pumice.kernels.sampling import KERNELS as SAMPLING_KERNELS
+
+
+def _fit_rows(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
+    require(constants["workgroup"] % 32 == 0, "the workgroup is not a multiple of 32")
+    return int(12 * constants["workgroup"] + 64)
+
+
+def _fit_head_stage(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
+    constants["workgroup"] = max(constants["workgroup"], op.k // 2)
+    return _fit_rows(device, op, constants)
+
+
+def _row_kernel(name: str, workgroup: int) -> Kernel:
+    return Kernel(name, name, "fp32", f"{name}.comp", defaults={"workgroup": workgroup}, fit=_fit_rows)
+
+
+ROW_KERNELS = (
+    _row_kernel("repack", 128),
+    _row_kernel("embed", 64),
+    _row_kernel("rotations", 64),
+    _row_kernel("norm", 256),
+    _row_kernel("finish", 128),
+    Kernel("head_stage", "head_stage", "fp32", "head_stage.comp", fit=_fit_head_stage),
+    Kernel("probe_fragments", "probe_fragments", "coopmat1", "probe_fragments.comp", needs=("fp16", "matrix_shapes")),
+)
+
+KERNELS = {kernel.name: kernel for kernel in (*MATMULS, *ATTENTIONS, *ROW_KERNELS, *SAMPLING_KERNELS, *COPY_KERNELS)}

@@ -1,0 +1,165 @@
+// What the attention kernels share: their work list, masking, and the way from partial results to the output.
+//
+// A row is one query head of one token: the heads that share a KV head are consecutive rows, so they share its
+// loads. A workgroup takes one item for one KV head. Scores are in units of log2.
+#include "activations.glsl"
+#include "kv_cache.glsl"
+
+layout(constant_id = 1) const uint BLOCK_ROWS = 16;
+layout(constant_id = 2) const uint BLOCK_KEYS = 64;
+layout(constant_id = 60) const uint WINDOW = 0;  // how many keys a query sees, itself included; 0 for all
+layout(constant_id = 61) const bool MASKED = false;  // an explicit mask takes the place of causality
+layout(constant_id = 62) const bool HAS_SINKS = false;
+layout(constant_id = 63) const bool SOFT_CAPPED = false;
+
+layout(buffer_reference, buffer_reference_align = 8) coherent buffer SharedPairs { vec2 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) coherent buffer Counters { uint at[]; };
+
+layout(push_constant) uniform Arguments {
+    ReadChunks work, queries, keys, values;
+    ReadWords pages;
+    Floats mask, sinks;
+    SharedPairs split_results;  // [slot][KV head][row]: a head's sums, then (largest score, total weight)
+    Counters arrivals;          // [first slot][KV head], zero between dispatches
+    Chunks outputs;
+    uint output_width, mask_width;
+    float score_scale, soft_cap;
+};
+
+// dispatcher/attention_work.py writes these.
+struct Item {
+    uint first_row, rows;     // no rows: nothing to do
+    uint position_offset;     // from a row's column to its position
+    uint first_key, end_key;  // this item's split of the keys; it starts at a page
+    uint pages_at, first_page;
+    uint split, splits, first_slot;
+} item;
+
+const float UNSEEN = -1e30;  // a masked score; finite, so that differences of it are too
+const uint HEAD_PAIRS = HEAD_SIZE / 2;
+#define KV_HEAD gl_WorkGroupID.x
+
+bool load_item() {
+    const uvec4 a = work.at[gl_WorkGroupID.y * 2], b = work.at[gl_WorkGroupID.y * 2 + 1];
+    item = Item(a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w & 255, b.w >> 8 & 255, b.w >> 16);
+    return item.rows > 0;
+}
+
+// Rows and keys past the item's end repeat its last: what lies beyond may be NaN.
+uint row_column(uint row) { return (item.first_row + min(row, item.rows - 1)) / GROUP; }
+uint row_head(uint row) { return KV_HEAD * GROUP + (item.first_row + min(row, item.rows - 1)) % GROUP; }
+uint row_position(uint row) { return row_column(row) + item.position_offset; }
+
+uvec4 load_query(uint row, uint dim) {
+    return queries.at[(row_column(row) * QUERY_WIDTH + row_head(row) * HEAD_SIZE + dim) / 8];
+}
+
+uint page_of(uint key) {
+    key = min(key, item.end_key - 1);
+    return key < item.first_key + PAGE_TOKENS ? item.first_page : pages.at[item.pages_at + key / PAGE_TOKENS];
+}
+
+uint place_of(uint page, uint key) { return page * PAGE_TOKENS + min(key, item.end_key - 1) % PAGE_TOKENS; }
+
+// Eight dimensions of a key or value as stored: halves, or quants with their scale's word in w.
+uvec4 load_cached(ReadChunks cache, uint bits, uint place, uint dim) {
+    const uint at = cache_index(bits, place, KV_HEAD, dim);
+    if (bits == 16) return cache.at[at / 4];
+    const uint scale_at = cache_scale_index(bits, place, KV_HEAD, dim);
+    const uvec2 quants = bits == 8 ? ReadWordPairs(cache).at[at / 2] : uvec2(ReadWords(cache).at[at], 0);
+    return uvec4(quants, scale_at % 2 * 16, ReadWords(cache).at[scale_at / 2]);
+}
+
+// The unsigned quants of one of the four pairs, in the halves of a word.
+uint cached_quants(uvec4 stored, uint bits, uint pair) {
+    return bits == 8 ? stored[pair / 2] >> pair % 2 * 8 & 0x00ff00ff : stored.x >> pair * 4 & 0x000f000f;
+}
+
+vec2 cached_floats(uvec4 stored, uint bits, uint pair) {
+    if (bits == 16) return unpackHalf2x16(stored[pair]);
+    const uint quants = cached_quants(stored, bits, pair);
+    return (vec2(quants & 0xffff, quants >> 16) - float(1 << bits - 1)) * unpackHalf2x16(stored.w >> stored.z).x;
+}
+
+// Whether every row from `first` to `last` sees every key of a block, so that masking can be skipped.
+bool sees_all(uint first, uint last, uint key, uint count) {
+    return !MASKED && key + count <= min(item.end_key, row_position(first) + 1)
+        && (WINDOW == 0 || key + WINDOW > row_position(last));
+}
+
+float scaled_score(float product) {
+    if (!SOFT_CAPPED) return product * score_scale;
+    return soft_cap * (1 - 2 / (exp(min(2 * product * score_scale / soft_cap, 80)) + 1));
+}
+
+float masked_score(float score, uint row, uint key) {
+    if (key >= item.end_key) return UNSEEN;
+    if (MASKED) return max(score + mask.at[row_column(row) * mask_width + key] * 1.4426950409, UNSEEN);
+    const uint position = row_position(row);
+    return key <= position && (WINDOW == 0 || key + WINDOW > position) ? score : UNSEEN;
+}
+
+// Softmax-weighted sums over some of the keys, relative to their largest score.
+struct Partial {
+    vec2 sums;
+    float largest, weight;
+};
+
+// The largest score starts above UNSEEN, so that masked keys weigh nothing even before any key is seen.
+const Partial NOTHING = Partial(vec2(0), UNSEEN / 2, 0);
+
+Partial merged(Partial a, Partial b) {
+    const float largest = max(a.largest, b.largest), keep_a = exp2(a.largest - largest), keep_b = exp2(b.largest - largest);
+    return Partial(a.sums * keep_a + b.sums * keep_b, largest, a.weight * keep_a + b.weight * keep_b);
+}
+
+vec2 normalised(Partial all, uint row) {
+    if (HAS_SINKS) all = merged(all, Partial(vec2(0), sinks.at[row_head(row)] * 1.4426950409, 1));
+    return all.weight == 0 ? vec2(0) : all.sums / all.weight;
+}
+
+uint split_row_index(uint split, uint row) {
+    return (((item.first_slot + split) * KV_HEADS + KV_HEAD) * BLOCK_ROWS + row) * (HEAD_PAIRS + 1);
+}
+
+// Hands over a pair of dimensions of a row. For a quantised output the whole workgroup must call it, in order.
+void emit_partial(uint row, uint dim, Partial partial) {
+    const bool valid = row < item.rows;
+    if (item.splits == 1) {
+        store_pairs_together(valid, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + dim, normalised(partial, row));
+    } else if (valid) {
+        split_results.at[split_row_index(item.split, row) + dim / 2] = partial.sums;
+        if (dim == 0) split_results.at[split_row_index(item.split, row) + HEAD_PAIRS] = vec2(partial.largest, partial.weight);
+    }
+}
+
+shared bool arrived_last;
+
+// The last split to finish merges them all, in a fixed order, which saves a dispatch.
+void merge_splits() {
+    if (item.splits == 1) return;
+    memoryBarrierBuffer();
+    barrier();
+    const uint counter = item.first_slot * KV_HEADS + KV_HEAD;
+    if (THREAD == 0) {
+        arrived_last = atomicAdd(arrivals.at[counter], 1) == item.splits - 1;
+        if (arrived_last) arrivals.at[counter] = 0;
+    }
+    memoryBarrierBuffer();
+    barrier();
+    if (!arrived_last) return;
+    const uint batch = 8;  // loads in flight
+    for (uint first = 0; first < item.rows * HEAD_PAIRS; first += WORKGROUP) {
+        const uint row = (first + THREAD) / HEAD_PAIRS, pair = (first + THREAD) % HEAD_PAIRS;
+        Partial all = NOTHING;
+        for (uint split = 0; split < item.splits; split += batch) {
+            vec4 loaded[batch];
+            UNROLL(i, batch) {
+                const uint at = split_row_index(min(split + i, item.splits - 1), min(row, item.rows - 1));
+                loaded[i] = vec4(split_results.at[at + pair], split_results.at[at + HEAD_PAIRS]);
+            }
+            UNROLL(i, batch) if (split + i < item.splits) all = merged(all, Partial(loaded[i].xy, loaded[i].z, loaded[i].w));
+        }
+        store_pairs_together(row < item.rows, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + pair * 2, normalised(all, row));
+    }
+}

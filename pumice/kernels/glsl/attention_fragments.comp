@@ -1,0 +1,44 @@
+#version 460
+// Attention for a few rows, as in decoding. Subgroups take turns at the keys and read them straight from memory.
+#include "common.glsl"
+#include "fragments.glsl"
+#include "attention.glsl"
+
+const uint ROW_TILES = 1;
+const uint PARTS = WORKGROUP / 32;
+const uint KEY_TILES = BLOCK_KEYS / PARTS / 16;
+#include "attention_fragments.glsl"
+#include "attention_parts.glsl"
+
+Slab key_slabs[KEY_TILES * SLABS], value_slabs[KEY_TILES * SLABS];
+
+uvec4 key_chunk(uint key_tile, uint slab, uint chunk) {
+    return key_fragments(key_slabs[key_tile * SLABS + slab]).chunks[chunk];
+}
+
+uvec4 value_chunk(uint key_tile, uint slab, uint chunk) {
+    return value_fragments(value_slabs[key_tile * SLABS + slab]).chunks[chunk];
+}
+
+void main() {
+    if (!load_item()) return;
+    const uint part = THREAD / 32, own_offset = part * KEY_TILES * 16;
+    uint page = page_of(item.first_key + own_offset);
+    begin_rows(0);
+    for (uint block = item.first_key; block < item.end_key; block += BLOCK_KEYS) {
+        const uint first_key = block + own_offset;
+        if (!WORTH_DOING(first_key < item.end_key)) break;
+        UNROLL(i, KEY_TILES * SLABS) key_slabs[i] = load_keys(page, first_key + i / SLABS * 16, i % SLABS);
+        UNROLL(i, KEY_TILES * SLABS) value_slabs[i] = load_values(page, first_key + i / SLABS * 16, i % SLABS);
+        page = page_of(first_key + BLOCK_KEYS);
+        attend(first_key);
+    }
+    end_rows();
+
+    UNROLL(own, 2) if (in_use(own) && row_of(own) < item.rows) {
+        const uint at = part * BLOCK_ROWS + row_of(own);
+        UNROLL(pair, SLABS * 8) part_sums[at * HEAD_PAIRS + result_dim(pair) / 2] = result(own, pair).sums;
+        if (THREAD % 4 == 0) part_weights[at] = vec2(largest[own], weight[own]);
+    }
+    finish_parts();
+}

@@ -1,0 +1,100 @@
+// The arguments of every matmul, and what becomes of its sums. Kernels hand over two adjacent rows of a column.
+#include "activations.glsl"
+#include "kv_cache.glsl"
+
+const uint STORE = 0;     // fp32 results, or one split's share of them
+const uint RESIDUAL = 1;  // added to the residual stream
+const uint GATED = 2;     // tiles alternate gate and up; activation(gate) * up is the next matmul's input
+const uint ROPE = 3;      // rows are queries, keys and values: rotate the first two and cache the last two
+
+const uint SILU = 0, GELU = 1;
+
+layout(constant_id = 50) const uint EPILOGUE = STORE;
+layout(constant_id = 51) const uint ACTIVATION = SILU;
+layout(constant_id = 52) const bool BIASED = false;
+// A deferred RMSNorm: the producer emits residual * norm weight with its sums of squares, the consumer divides.
+layout(constant_id = 53) const bool STARTS_NORM = false;
+layout(constant_id = 54) const bool ENDS_NORM = false;
+
+layout(push_constant) uniform Arguments {
+    ReadChunks weights, inputs;
+    Chunks outputs;
+    ReadPairs bias;
+    Pairs residual;
+    ReadPairs norm_weights;
+    Floats squares;  // [column][group of 16 rows]
+    ReadPairs rotations;  // [column][pair of a head]
+    ReadWords places;     // of each column in the KV cache
+    Words keys, values;
+    uint rows, first_row;        // of these weights, which may be one segment of a matrix
+    uint columns, first_column;  // of this dispatch, which may be one chunk of a batch
+    uint output_width;
+    uint split_stride;  // in floats, between the splits' shares
+    uint splits;
+    float inverse_depth, epsilon;
+};
+
+// What an epilogue reads besides the sums. A short kernel loads it first, since it comes from cold memory.
+struct Extras {
+    vec2 bias, up_bias, residual, norm_weights, rotation;
+    uint place;
+};
+
+Extras load_extras(uint row, uint column) {
+    Extras extras;
+    if (BIASED) extras.bias = bias.at[row / 2];
+    if (BIASED && EPILOGUE == GATED) extras.up_bias = bias.at[row / 2 + 8];
+    if (EPILOGUE == RESIDUAL) extras.residual = residual.at[(column * output_width + row) / 2];
+    if (STARTS_NORM) extras.norm_weights = norm_weights.at[row / 2];
+    if (EPILOGUE == ROPE) {
+        extras.rotation = rotations.at[(column * HEAD_SIZE + row % HEAD_SIZE) / 2];
+        extras.place = places.at[column];
+    }
+    return extras;
+}
+
+vec2 activated(vec2 gate) {
+    // GELU's tanh form is a sigmoid too, and some drivers' tanh gives NaN.
+    const vec2 slope = ACTIVATION == GELU ? 1.5957691216 * (gate + 0.044715 * gate * gate * gate) : gate;
+    return gate / (1 + exp(min(-slope, 80)));
+}
+
+void store_head_pair(uint row, uint column, vec2 pair, Extras extras) {
+    const uint halves = packHalf2x16(row < QUERY_WIDTH + KV_WIDTH ? rotated(pair, extras.rotation) : pair);
+    const uint cached = cache_index(16, extras.place, (row - QUERY_WIDTH) / HEAD_SIZE % KV_HEADS, row % HEAD_SIZE);
+    if (row < QUERY_WIDTH) Words(outputs).at[(column * QUERY_WIDTH + row) / 2] = halves;
+    else if (row < QUERY_WIDTH + KV_WIDTH) keys.at[cached] = halves;
+    else if (row < QUERY_WIDTH + 2 * KV_WIDTH) values.at[cached] = halves;
+}
+
+// Rows count from the matrix's first. `up` matters only when gated: it is the same pair of the next tile.
+// Returns the new residual or the gated activation, which the caller stores; other results are stored here.
+vec2 finish_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
+    if (BIASED) sums += extras.bias;
+    const uint at = (column * output_width + row) / 2;
+    if (EPILOGUE == GATED) return activated(sums) * (BIASED ? up + extras.up_bias : up);
+    if (EPILOGUE == RESIDUAL) residual.at[at] = sums += extras.residual;
+    if (EPILOGUE == STORE) Pairs(outputs).at[gl_WorkGroupID.z * (split_stride / 2) + at] = sums;
+    if (EPILOGUE == ROPE) store_head_pair(row, column, sums, extras);
+    return sums;
+}
+
+const uint TILES_PER_OUTPUT = EPILOGUE == GATED ? 2 : 1;
+
+uint output_row(uint row) { return EPILOGUE == GATED ? row / 32 * 16 + row % 16 : row; }
+
+// The whole epilogue, for kernels that hold their sums in registers: float outputs, no deferred norm.
+// `row` and `column` count within the dispatch, and may lie past its edges.
+void emit_pair(uint row, uint column, vec2 sums, vec2 up) {
+    if (row >= rows || column >= columns) return;
+    row += first_row;
+    column += first_column;
+    const vec2 result = finish_pair(row, column, sums, up, load_extras(row, column));
+    if (EPILOGUE == GATED) store_pair(outputs, output_width, column, output_row(row), result);
+}
+
+// The steps of K that this workgroup's split covers, in multiples of `unit`.
+uvec2 split_steps(uint steps, uint unit) {
+    const uint share = CEIL_DIV(CEIL_DIV(steps, unit), splits) * unit;
+    return min(uvec2(gl_WorkGroupID.z, gl_WorkGroupID.z + 1) * share, steps);
+}

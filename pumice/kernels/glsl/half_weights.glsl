@@ -1,0 +1,38 @@
+// Decodes weights to fp16 with a mask and one multiply-add per pair, and no conversion: a quant's bits, read as
+// an fp16 subnormal, are already quant * 2^-24. The rows' gains keep the products well inside fp16's range.
+// A device that flushes subnormals fails verification, and gets other kernels.
+
+// What sums of these weights must be multiplied by, besides the gain.
+float half_weight_unit() { return QUANTISED ? 16777216.0 : 1.0; }
+
+struct HalfScaling {
+    f16vec2 scales, offsets;  // of the two rows
+};
+
+HalfScaling half_scaling(Cell cell, uint lane) {
+    f16vec2 scales = unpackFloat2x16(cell.scales);
+    if (HAS_SUPERS) {
+        // In the mantissa of 1024.0, a code reads as 1024 + code.
+        const f16vec2 codes = unpackFloat2x16(scale_codes(cell, lane) | 0x64006400);
+        scales = (codes - unpackFloat2x16(0x64006400 + SCALE_ZERO * 0x00010001)) * unpackFloat2x16(cell.supers.x);
+    }
+    if (!HAS_MINIMUM) return HalfScaling(scales, scales * unpackFloat2x16(ZERO * 0x00010001));
+    const uint counts = HAS_SUPERS ? minimum_codes(cell, lane) : 0x00010001;
+    return HalfScaling(scales, unpackFloat2x16(counts) * unpackFloat2x16(cell.supers.y));
+}
+
+// A quad's weights in column order, as two words of two halves.
+uvec2 half_weights(Cell cell, HalfScaling scaling, uint row, uint quad) {
+    if (QUANT_BITS == 16 && !BFLOAT) {
+        const uvec4 chunk = cell.chunks[row * 2 + quad / 2];
+        return quad % 2 == 0 ? chunk.xy : chunk.zw;
+    }
+    if (!QUANTISED) {
+        const vec4 values = float_weights(cell, 0, row, quad);
+        return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+    }
+    const uint bytes = quants(cell, row, quad);
+    const f16vec2 scale = f16vec2(scaling.scales[row]), offset = f16vec2(-scaling.offsets[row]);
+    return uvec2(packFloat2x16(fma(unpackFloat2x16(bytes & 0x00ff00ff), scale, offset)),
+                 packFloat2x16(fma(unpackFloat2x16(bytes >> 8 & 0x00ff00ff), scale, offset)));
+}

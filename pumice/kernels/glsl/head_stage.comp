@@ -1,0 +1,81 @@
+#version 460
+// From fp32 queries, keys and values to attention's inputs, where a matmul's epilogue cannot do it: with a norm
+// over each head, or a quantised cache. One thread per pair, and whole heads in each workgroup.
+#include "common.glsl"
+#extension GL_EXT_shader_16bit_storage : require
+#include "kv_cache.glsl"
+
+layout(constant_id = 1) const bool HEAD_NORMED = false;
+layout(constant_id = 2) const bool BIASED = false;
+
+layout(buffer_reference, buffer_reference_align = 2) buffer Halves { float16_t at[]; };
+
+layout(push_constant) uniform Arguments {
+    ReadPairs shares, bias;
+    ReadPairs norm_weights;  // the queries', then the keys'
+    ReadPairs rotations;
+    ReadWords places;
+    Words queries, keys, values;
+    uint input_width, split_stride, splits;
+    float epsilon;
+};
+
+const uint HEAD_PAIRS = HEAD_SIZE / 2;
+const uint WORKGROUP_PAIRS = WORKGROUP / HEAD_PAIRS * HEAD_PAIRS;
+
+shared vec2 pairs[WORKGROUP];
+
+void share(vec2 pair) {
+    barrier();
+    pairs[THREAD] = pair;
+    barrier();
+}
+
+// A word takes its quants in the order of unpack_cached's masks: evens in the low half, odds in the high one.
+void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
+    if (bits == 16) {
+        cache.at[cache_index(16, place, head, dim)] = packHalf2x16(pairs[THREAD]);
+        return;
+    }
+    if (dim % (32 / bits) != 0) return;
+    float extreme = 0, checksum = 0;
+    UNROLL(i, 32) {
+        const float value = pairs[THREAD / 16 * 16 + i / 2][i % 2];
+        extreme = abs(value) > abs(extreme) ? value : extreme;
+        checksum += value;
+    }
+    const float zero = float(1 << bits - 1), scale = isnan(checksum) ? checksum : extreme / (bits == 8 ? 127 : -8);
+    uint word = 0;
+    for (uint i = 0; i < 16 / bits; i++) {
+        const uvec2 quants = uvec2(clamp(roundEven(pairs[THREAD + i] * (scale == 0 ? 0 : 1 / scale)) + zero, 0, 2 * zero - 1));
+        word |= (quants.x | quants.y << 16) << i * bits;
+    }
+    cache.at[cache_index(bits, place, head, dim)] = word;
+    if (dim % 32 == 0) Halves(cache).at[cache_scale_index(bits, place, head, dim)] = float16_t(scale);
+}
+
+void main() {
+    const uint row = (gl_WorkGroupID.x * WORKGROUP_PAIRS + THREAD) * 2, column = gl_WorkGroupID.y, dim = row % HEAD_SIZE;
+    const bool valid = THREAD < WORKGROUP_PAIRS && row < QUERY_WIDTH + 2 * KV_WIDTH;
+    const bool is_query = row < QUERY_WIDTH, is_value = row >= QUERY_WIDTH + KV_WIDTH;
+    const vec2 rotation = rotations.at[(column * HEAD_SIZE + dim) / 2];
+    const vec2 factors = HEAD_NORMED ? norm_weights.at[((is_query ? 0 : HEAD_SIZE) + dim) / 2] : vec2(1);
+    const uint place = places.at[column];
+    vec2 pair = BIASED && valid ? bias.at[row / 2] : vec2(0);
+    for (uint split = 0; split < splits && valid; split++) {
+        pair += shares.at[(split * split_stride + column * input_width + row) / 2];
+    }
+    if (HEAD_NORMED) {
+        share(pair);
+        vec2 squares = vec2(0);
+        if (valid) UNROLL(i, HEAD_PAIRS) squares += pairs[THREAD - dim / 2 + i] * pairs[THREAD - dim / 2 + i];
+        if (!is_value) pair *= factors * inversesqrt((squares.x + squares.y) / HEAD_SIZE + epsilon);
+    }
+    if (!is_value) pair = rotated(pair, rotation);
+    share(pair);
+    if (!valid) return;
+    const uint head = (row - QUERY_WIDTH) / HEAD_SIZE % KV_HEADS;
+    if (is_query) queries.at[(column * QUERY_WIDTH + row) / 2] = packHalf2x16(pair);
+    else if (is_value) store_cached(values, VALUE_BITS, place, head, dim);
+    else store_cached(keys, KEY_BITS, place, head, dim);
+}

@@ -1,0 +1,91 @@
+#version 460
+// Matmul for wide batches on matrix cores. Each subgroup decodes its own rows in registers, and the workgroup
+// shares the inputs through shared memory. While one stage of K is multiplied, the next is being loaded.
+#include "common.glsl"
+#include "fragments.glsl"
+#include "weights.glsl"
+#include "half_weights.glsl"
+#include "epilogue.glsl"
+
+layout(constant_id = 1) const uint TILE_ROWS = 256;
+layout(constant_id = 2) const uint TILE_COLUMNS = 64;
+layout(constant_id = 3) const uint AHEAD = 1;  // steps in a stage
+layout(constant_id = 4) const uint SUBGROUP_ROWS = 64;
+
+const uint ROW_SUBGROUPS = TILE_ROWS / SUBGROUP_ROWS;
+const uint TILES = SUBGROUP_ROWS / 16;
+const uint OCTETS = TILE_COLUMNS / 8 / (WORKGROUP / 32 / ROW_SUBGROUPS);  // of columns, in each subgroup
+const uint STAGE_CHUNKS = TILE_COLUMNS * 8 * AHEAD;
+const uint THREAD_CHUNKS = CEIL_DIV(STAGE_CHUNKS, WORKGROUP);
+
+shared uvec4 staged[2 * STAGE_CHUNKS];  // [stage % 2][octet][step][side][lane]
+
+Cell cells[AHEAD * TILES], next_cells[AHEAD * TILES];
+uvec4 next_inputs[THREAD_CHUNKS];
+Sums sums[TILES * OCTETS];
+
+uint first_tile() { return (gl_WorkGroupID.y * ROW_SUBGROUPS + THREAD / 32 % ROW_SUBGROUPS) * TILES; }
+uint first_octet() { return THREAD / 32 / ROW_SUBGROUPS * OCTETS; }
+uint own_tile(uint tile) { return min(first_tile() + tile, rows / 16 - 1); }
+bool stages_chunk(uint i) { return STAGE_CHUNKS % WORKGROUP == 0 || i * WORKGROUP + THREAD < STAGE_CHUNKS; }
+
+// Columns past the batch are read like any others, since buffers are padded to whole tiles, and never stored.
+void load_stage(uint first_step) {
+    UNROLL(step, AHEAD) UNROLL(tile, TILES) {
+        next_cells[step * TILES + tile] = load_cell(weights, own_tile(tile), first_step + step, THREAD % 32);
+    }
+    UNROLL(i, THREAD_CHUNKS) {
+        const uint chunk = i * WORKGROUP + THREAD;
+        const uint column = first_column + gl_WorkGroupID.x * TILE_COLUMNS + chunk / (64 * AHEAD) * 8;
+        if (stages_chunk(i)) next_inputs[i] = inputs.at[(column / 8 * STEPS + first_step) * 64 + chunk % (64 * AHEAD)];
+    }
+}
+
+void multiply_stage(uint stage_at) {
+    const uint lane = THREAD % 32;
+    UNROLL(step, AHEAD) UNROLL(side, 2) {
+        uvec4 columns_of[OCTETS];
+        UNROLL(octet, OCTETS) {
+            columns_of[octet] = staged[stage_at + (((first_octet() + octet) * AHEAD + step) * 2 + side) * 32 + lane];
+        }
+        UNROLL(which, 2) UNROLL(tile, TILES) {
+            const Cell cell = cells[step * TILES + tile];
+            const HalfScaling scaling = half_scaling(cell, lane);
+            const uvec2 upper = half_weights(cell, scaling, 0, side * 2 + which);
+            const uvec2 lower = half_weights(cell, scaling, 1, side * 2 + which);
+            UNROLL(octet, OCTETS) {
+                const uint at = tile * OCTETS + octet;
+                sums[at] = multiply_add(upper, lower, half_of(columns_of[octet], which), sums[at]);
+            }
+        }
+    }
+}
+
+vec2 pair_of(uint tile, uint octet, uint side) {
+    return vec2(sums[tile * OCTETS + octet][side], sums[tile * OCTETS + octet][side + 2]);
+}
+
+void main() {
+    const uint lane = THREAD % 32;
+    const uvec2 steps = split_steps(STEPS, AHEAD);
+    UNROLL(i, TILES * OCTETS) sums[i] = Sums(0);
+    load_stage(min(steps.x, STEPS - AHEAD));
+    uint stage_at = 0;
+    [[dont_unroll]] for (uint step = steps.x; step < steps.y; step += AHEAD) {
+        UNROLL(i, THREAD_CHUNKS) if (stages_chunk(i)) staged[stage_at + i * WORKGROUP + THREAD] = next_inputs[i];
+        UNROLL(i, AHEAD * TILES) cells[i] = next_cells[i];
+        barrier();
+        load_stage(min(step + AHEAD, steps.y - AHEAD));
+        multiply_stage(stage_at);
+        stage_at = STAGE_CHUNKS - stage_at;
+    }
+
+    vec2 gains[TILES];
+    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane) * (half_weight_unit() * HALF_HEADROOM);
+    UNROLL(octet, OCTETS) UNROLL(side, 2) UNROLL(output_tile, TILES / TILES_PER_OUTPUT) {
+        const uint tile = output_tile * TILES_PER_OUTPUT, up_tile = tile + TILES_PER_OUTPUT - 1;
+        const uint column = gl_WorkGroupID.x * TILE_COLUMNS + (first_octet() + octet) * 8 + lane % 4 * 2 + side;
+        emit_pair((first_tile() + tile) * 16 + lane / 4 * 2, column,
+                  pair_of(tile, octet, side) * gains[tile], pair_of(up_tile, octet, side) * gains[up_tile]);
+    }
+}

@@ -1,0 +1,75 @@
+#version 460
+// Mat-vec for a few columns on plain arithmetic: fp32 products, or packed byte products with INT_DOT.
+#include "common.glsl"
+#ifdef INT_DOT
+#extension GL_EXT_integer_dot_product : require
+#endif
+#ifdef SUBGROUP_REDUCTION
+#extension GL_KHR_shader_subgroup_clustered : require
+const uint PARTS = WORKGROUP / 32;
+#else
+const uint PARTS = WORKGROUP / 8;
+#endif
+#include "weights.glsl"
+#include "epilogue.glsl"
+#include "matvec.glsl"
+
+Cell cells[AHEAD * TILES];
+vec2 sums[TILES * TILE_COLUMNS];
+
+void load_step(uint slot, uint turn) {
+    UNROLL(tile, TILES) cells[slot * TILES + tile] = load_cell(weights, own_tile(tile), own_step(turn), THREAD % 32);
+}
+
+void multiply_step(uint slot, uint turn) {
+    const uint lane = THREAD % 32, k = own_step(turn) * 64 + lane % 4 * 16;
+    UNROLL(column, TILE_COLUMNS) {
+#ifdef INT_DOT
+        const ivec4 bytes = ivec4(inputs.at[q8_chunk_index(STEPS, own_column(column), k)]);
+        const vec2 scale_and_sum = ReadPairs(inputs).at[q8_scale_index(STEPS, own_column(column), k)];
+        UNROLL(tile, TILES) {
+            const Cell cell = cells[slot * TILES + tile];
+            ivec2 dots = ivec2(0);
+            UNROLL(quad, 4) UNROLL(row, 2) dots[row] += dotPacked4x8EXT(signed_quants(cell, row, quad), bytes[quad]);
+            sums[tile * TILE_COLUMNS + column] += vec2(dots) * scale_and_sum.x * row_scales(cell, lane);
+            if (QUANT_BITS < 8) sums[tile * TILE_COLUMNS + column] -= scale_and_sum.y * signed_offsets(cell, lane);
+        }
+#else
+        UNROLL(quad, 4) {
+            const vec4 x = ReadQuads(inputs).at[own_column(column) * STEPS * 16 + k / 4 + quad];
+            UNROLL(tile, TILES) UNROLL(row, 2) {
+                const vec4 w = float_weights(cells[slot * TILES + tile], lane, row, quad);
+                const uint at = tile * TILE_COLUMNS + column;
+                sums[at][row] = fma(w.x, x.x, fma(w.y, x.y, fma(w.z, x.z, fma(w.w, x.w, sums[at][row]))));
+            }
+        }
+#endif
+    }
+}
+
+void main() {
+    const uint lane = THREAD % 32;
+    UNROLL(slot, AHEAD) load_step(slot, slot);
+    vec2 gains[TILES];
+    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane);
+    const Extras extras = begin_epilogue();
+
+    UNROLL(i, TILES * TILE_COLUMNS) sums[i] = vec2(0);
+    [[dont_unroll]] for (uint first = 0; first < TEAM_STEPS; first += AHEAD) {
+        UNROLL(slot, AHEAD) {
+            if (counts(first + slot)) multiply_step(slot, first + slot);
+            if (first + AHEAD < TEAM_STEPS) load_step(slot, first + AHEAD + slot);
+        }
+    }
+
+    UNROLL(tile, TILES) UNROLL(column, TILE_COLUMNS) {
+        const vec2 sum = sums[tile * TILE_COLUMNS + column] * gains[tile];
+#ifdef SUBGROUP_REDUCTION
+        const vec2 row_sum = subgroupClusteredAdd(sum, 4);
+        if (lane % 4 == 0) partial_sums[partial_index(THREAD / 32, column, tile, lane / 4)] = row_sum;
+#else
+        partial_sums[partial_index(THREAD / 32 * 4 + lane % 4, column, tile, lane / 4)] = sum;
+#endif
+    }
+    end_epilogue(extras);
+}

@@ -1,0 +1,125 @@
+"""The matmul kernels. A workgroup computes `tile_rows` by `tile_columns` results."""
+
+from pumice.device_facts import DeviceFacts
+from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
+from pumice.kernels.kernel import Constants, Kernel, ceil_div, require, round_up
+from pumice.kernels.ops import MatMul
+
+MAX_SPLITS = 16
+MAX_TILE_COLUMNS = 256  # inputs are padded to this many columns, so that tiles may read past the batch
+MIN_STEPS_PER_SPLIT = 4
+
+
+def _whole_tiles(op: MatMul, constants: Constants, name: str) -> None:
+    """A gated matmul needs each gate tile together with the up tile that follows it."""
+    require(constants[name] > 0 and constants[name] % TILE_ROWS == 0, f"{name} is not a multiple of {TILE_ROWS}")
+    if op.epilogue == "gated":
+        constants[name] = round_up(constants[name], 2 * TILE_ROWS)
+
+
+def _even_columns(op: MatMul, constants: Constants, unit: int) -> None:
+    """Narrows the tile so that the batch fills its last one about as well as the others."""
+    require(0 < constants["tile_columns"] <= MAX_TILE_COLUMNS, f"tile_columns is not in 1..{MAX_TILE_COLUMNS}")
+    tiles = ceil_div(op.n, constants["tile_columns"])
+    constants["tile_columns"] = round_up(ceil_div(op.n, tiles), unit)
+
+
+def choose_splits(device: DeviceFacts, op: MatMul, constants: Constants) -> None:
+    """With `split_k` 0, splits K as far as keeps the workgroups within `groups_per_core` for each core."""
+    require(0 <= constants["split_k"] <= MAX_SPLITS, f"split_k is not in 0..{MAX_SPLITS}")
+    if constants["split_k"] == 0:
+        groups = ceil_div(op.m, constants["tile_rows"]) * ceil_div(op.n, constants["tile_columns"])
+        most = min(MAX_SPLITS, op.k // STEP_COLUMNS // MIN_STEPS_PER_SPLIT)
+        constants["split_k"] = max(1, min(most, device.cores * constants["groups_per_core"] // groups))
+
+
+def _fit_teams(op: MatMul, constants: Constants, column_unit: int, parts_per_team: int) -> int:
+    """What glsl/matvec.glsl asks of its constants."""
+    workgroup = constants["workgroup"]
+    require(workgroup > 0 and workgroup % 32 == 0, f"workgroup {workgroup} is not a multiple of 32")
+    require(constants["ahead"] > 0, "ahead is not at least 1")
+    _whole_tiles(op, constants, "tile_rows")
+    _even_columns(op, constants, column_unit)
+    constants["ahead"] = min(constants["ahead"], ceil_div(ceil_div(op.k, STEP_COLUMNS), workgroup // 32))
+    sums = workgroup // 32 * parts_per_team * constants["tile_rows"] * constants["tile_columns"]
+    return int(4 * sums + 32 * constants["tile_columns"] + 12 * workgroup)
+
+
+def _fit_matvec(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+    require(constants["reduction"] in ("subgroup", "shared"), "reduction is neither subgroup nor shared")
+    by_subgroup = constants["reduction"] == "subgroup"
+    require(not by_subgroup or device.subgroup_arithmetic, "the device lacks subgroup_arithmetic")
+    return _fit_teams(op, constants, 1, 1 if by_subgroup else 4)
+
+
+def _fit_int_dot_matvec(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+    require(FORMATS[op.type].quantised, "integer dot products need quantised weights")
+    return _fit_matvec(device, op, constants)
+
+
+def _fit_fragments_matvec(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+    return _fit_teams(op, constants, 1 if op.n == 1 else 8, 1)
+
+
+def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+    asked = constants["subgroup_rows"]
+    _whole_tiles(op, constants, "subgroup_rows")
+    constants["tile_rows"] = constants["tile_rows"] * constants["subgroup_rows"] // asked
+    row_subgroups, spare_rows = divmod(constants["tile_rows"], constants["subgroup_rows"])
+    require(row_subgroups > 0 and not spare_rows, "tile_rows is not a multiple of subgroup_rows")
+    column_subgroups, spare_threads = divmod(constants["workgroup"], 32 * row_subgroups)
+    require(column_subgroups > 0 and not spare_threads, "the workgroup does not divide among the tile's rows")
+    require(constants["ahead"] > 0, "ahead is not at least 1")
+    _even_columns(op, constants, 8 * column_subgroups)
+    steps = ceil_div(op.k, STEP_COLUMNS)
+    constants["ahead"] = max(ahead for ahead in range(1, constants["ahead"] + 1) if steps % ahead == 0)
+    choose_splits(device, op, constants)
+    return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2)
+
+
+_MATVEC = {"workgroup": 64, "tile_rows": 16, "tile_columns": 8, "ahead": 2, "reduction": "subgroup"}
+FRAGMENT_NEEDS = ("fp16", "matrix_shapes", "fragment_order")
+
+MATMULS = (
+    Kernel("matvec_float", "mul_mat", "fp32", "matvec.comp", input="f32", defaults=_MATVEC, fit=_fit_matvec),
+    Kernel(
+        "matvec_int_dot",
+        "mul_mat",
+        "int_dot",
+        "matvec.comp",
+        defines=("INT_DOT",),
+        needs=("int_dot_supported",),
+        input="q8",
+        defaults=_MATVEC,
+        fit=_fit_int_dot_matvec,
+    ),
+    Kernel(
+        "matvec_fragments",
+        "mul_mat",
+        "coopmat1",
+        "matvec_fragments.comp",
+        needs=FRAGMENT_NEEDS,
+        input="f16",
+        defaults={"workgroup": 256, "subgroup_size": 32, "tile_rows": 32, "tile_columns": 16, "ahead": 4},
+        fit=_fit_fragments_matvec,
+    ),
+    Kernel(
+        "matmul_fragments",
+        "mul_mat",
+        "coopmat1",
+        "matmul_fragments.comp",
+        needs=FRAGMENT_NEEDS,
+        input="f16",
+        defaults={
+            "workgroup": 128,
+            "subgroup_size": 32,
+            "tile_rows": 256,
+            "tile_columns": 64,
+            "subgroup_rows": 64,
+            "ahead": 1,
+            "split_k": 0,
+            "groups_per_core": 2,
+        },
+        fit=_fit_fragments_matmul,
+    ),
+)

@@ -1,0 +1,26 @@
+"""One short file per architecture, by its `general.architecture` name."""
+
+from collections.abc import Callable
+
+from pumice.dispatcher.matrices import WeightLayout
+from pumice.models.architectures import llama, qwen
+from pumice.models.checkpoint import Checkpoint
+from pumice.models.model import Model
+from pumice.models.reader import Reader
+
+ARCHITECTURES: dict[str, Callable[[Reader], Model]] = {
+    "llama": llama.build,
+    "qwen2": qwen.build,
+    "qwen3": qwen.build,
+}
+
+
+def build_model(checkpoint: Checkpoint, layout: WeightLayout) -> Model:
+    """Lays the weights out, without reading the matrices."""
+    reader = Reader(checkpoint, layout)
+    if reader.architecture not in ARCHITECTURES:
+        known = ", ".join(ARCHITECTURES)
+        raise reader.fault(f"the architecture {reader.architecture[:40]!r} is not supported; these are: {known}")
+    model = ARCHITECTURES[reader.architecture](reader)
+    reader.refuse_the_rest()
+    return model

@@ -1,0 +1,104 @@
+"""A model on a device: its weights, its KV cache, and its steps, each recorded once and replayed."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+from pumice.dispatcher.dispatcher import Dispatcher
+from pumice.dispatcher.launch import Launch, Planner
+from pumice.dispatcher.matrices import WeightLayout, nowhere
+from pumice.dispatcher.upload import upload
+from pumice.gpu.commands import Commands
+from pumice.gpu.memory import LARGEST_BUFFER
+from pumice.gpu.transfer import Transfer
+from pumice.kernels.ops import Op
+from pumice.models.architectures import build_model
+from pumice.models.checkpoint import Checkpoint
+from pumice.models.model import Model
+from pumice.models.span import Span
+from pumice.models.tracing import Limits, Trace, Tracer, padded_width
+
+Progress = Callable[[str, float], None]
+
+
+def _silent(what: str, fraction: float) -> None:
+    pass
+
+
+def plan_model(checkpoint: Checkpoint) -> Model:
+    """The model with its weights nowhere: for sizes and plans before, or without, a device."""
+    return build_model(checkpoint, WeightLayout(nowhere, LARGEST_BUFFER))
+
+
+def model_ops(model: Model, planner: Planner, width: int, prompt: bool = False) -> dict[Op, str]:
+    """The ops of a step of `width` tokens, with their labels."""
+    tracer = Tracer(model, Limits(pages=1, slots=width, tokens=width, logit_rows=width), nowhere)
+    return {
+        each.variant.op: each.label for each in tracer.step(planner, "body" if prompt else "decode", width).launches
+    }
+
+
+def load_model(dispatcher: Dispatcher, checkpoint: Checkpoint, progress: Progress = _silent) -> Model:
+    memory = dispatcher.gpu.memory
+    model = build_model(checkpoint, WeightLayout(memory.allocate, memory.max_allocation))
+    upload(dispatcher, model.layout, lambda done: progress("Loading weights", done))
+    return model
+
+
+def page_bytes(model: Model, key_type: str, value_type: str) -> int:
+    return sum(heads.page_bytes(key_type) + heads.page_bytes(value_type) for heads in model.caches)
+
+
+def scratch_sizes(model: Model, planner: Planner, limits: Limits) -> list[int]:
+    """The bytes of each working buffer of the widest step."""
+    tracer = Tracer(model, limits, nowhere)
+    tracer.step(planner, "body", limits.tokens)
+    tracer.head(planner, limits.logit_rows)
+    return [buffer.size for buffer in tracer.scratch.allocated]
+
+
+class Forward:
+    """Page 0 of the cache is scratch. `logits` has a row of `logit_stride` floats for each row that spans ask for."""
+
+    def __init__(self, dispatcher: Dispatcher, model: Model, limits: Limits, progress: Progress = _silent) -> None:
+        self.dispatcher, self.model, self.limits = dispatcher, model, limits
+        self._tracer = Tracer(model, limits, dispatcher.gpu.memory.allocate)
+        self.logits, self.logit_stride = self._tracer.logits, model.head.rows
+        self.last_sampled, self.staging_bytes = self._tracer.last_sampled, self._tracer.block.size
+        self.traces: dict[tuple[str, int], Trace] = {}
+        self._recordings: dict[tuple[str, int], list[Commands]] = {}
+        dispatcher.prepare(self._trace_all, lambda done: progress("Building kernels", done))
+        with Commands(dispatcher.gpu) as commands:
+            for buffer in self._tracer.scratch.allocated:
+                commands.fill(buffer)
+        dispatcher.transfer.run([commands])
+
+    def traces_for(self, spans: Sequence[Span]) -> list[Trace]:
+        limits = self.limits
+        tokens, rows = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
+        assert tokens <= limits.tokens and rows <= limits.logit_rows, "a step must keep within the limits"
+        if tokens == rows == len(spans):
+            return [self.traces["decode", padded_width(tokens, min(limits.slots, limits.tokens, limits.logit_rows))]]
+        body = self.traces["body", padded_width(tokens, limits.tokens)]
+        return [body, self.traces["head", padded_width(rows, limits.logit_rows)]] if rows else [body]
+
+    def prepare(self, spans: Sequence[Span], transfer: Transfer) -> list[Commands]:
+        """Stages the step's inputs in `transfer`, and returns the recordings to submit with it."""
+        traces = self.traces_for(spans)
+        assert traces[0].inputs is not None
+        transfer.upload(self._tracer.block, traces[0].inputs.words(spans))
+        return [commands for trace in traces for commands in self._recorded(trace)]
+
+    def copy_page(self, transfer: Transfer, source: int, target: int) -> None:
+        for cache in self._tracer.caches:
+            for buffer in (cache.keys, cache.values):
+                size = buffer.size // self.limits.pages
+                transfer.copy(buffer.part(source * size, size), buffer.part(target * size, size))
+
+    def _trace_all(self) -> Iterator[Launch]:
+        self.traces = {(trace.kind, trace.width): trace for trace in self._tracer.all(self.dispatcher.planner)}
+        return (launch for trace in self.traces.values() for launch in trace.launches)
+
+    def _recorded(self, trace: Trace) -> list[Commands]:
+        key = trace.kind, trace.width
+        if key not in self._recordings:
+            self._recordings[key] = self.dispatcher.record(trace.launches)
+        return self._recordings[key]

@@ -1,0 +1,57 @@
+"""A decoder-only language model: an embedding, blocks that add to the residual stream, and a head."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from pumice.dispatcher.attention import Heads
+from pumice.dispatcher.matrices import Matrix, WeightLayout
+from pumice.dispatcher.ops import Norm, Stream
+from pumice.models.reader import Reader
+from pumice.models.rope import Rope
+from pumice.models.step import Step
+
+
+class Block(Protocol):
+    def __call__(self, step: Step, x: Stream) -> None: ...
+
+
+@dataclass(frozen=True)
+class Config:
+    layers: int
+    width: int
+    vocabulary: int
+    trained_context: int
+
+
+@dataclass
+class Model:
+    """Made with no blocks; an architecture adds them, and says which caches and RoPE tables they use."""
+
+    config: Config
+    layout: WeightLayout
+    embedding: Matrix
+    final_norm: Norm
+    head: Matrix
+    embedding_scale: float = 1.0
+    blocks: list[Block] = field(default_factory=list)
+    caches: list[Heads] = field(default_factory=list)
+    ropes: list[Rope] = field(default_factory=list)
+
+    @staticmethod
+    def begin(reader: Reader) -> "Model":
+        width = reader.count("embedding_length")
+        tokens = reader.rows("token_embd", 0, width)
+        config = Config(reader.count("block_count"), width, tokens.count, reader.count("context_length"))
+        embedding = head = reader.layout.stack([tokens])
+        if reader.has("output.weight"):
+            head = reader.layout.stack([reader.rows("output", tokens.count, width)])
+        return Model(config, reader.layout, embedding, reader.norm("output_norm", width), head)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.layout.bytes
+
+    @property
+    def head_shapes(self) -> Sequence[Heads]:
+        return list(dict.fromkeys(self.caches))

@@ -1,0 +1,19 @@
+"""What a model's blocks see of the step that is being traced."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pumice.dispatcher.attention import Cache, Heads, WorkList
+from pumice.dispatcher.ops import Ops
+from pumice.gpu.memory import Buffer
+from pumice.models.rope import Rope
+
+
+@dataclass(frozen=True)
+class Step:
+    ops: Ops
+    caches: Sequence[Cache]
+    rotations: Mapping[Rope, Buffer]
+    work: Mapping[Heads, Sequence[WorkList]]
+    places: Buffer  # of each token in the caches
+    pages: Buffer

@@ -1,0 +1,109 @@
+"""Traces a model's steps into launches, for the widths that are recorded. Needs no device."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pumice.dispatcher.attention import Cache, Heads, attention_variant, rotations
+from pumice.dispatcher.attention_work import WorkPlan
+from pumice.dispatcher.launch import Launch, Planner
+from pumice.dispatcher.matrices import Allocate
+from pumice.dispatcher.ops import Ops, Stream
+from pumice.dispatcher.scratch import Scratch
+from pumice.kernels.formats import STEP_COLUMNS
+from pumice.kernels.kernel import ceil_div, round_up
+from pumice.kernels.ops import PAGE_TOKENS
+from pumice.models.model import Model
+from pumice.models.step import Step
+from pumice.models.step_inputs import StepInputs
+
+# Up to each width, steps are padded to a multiple of this. Narrow ones stay exact, since rules differ among them.
+PADDING = ((16, 1), (64, 8), (128, 16), (512, 32), (1024, 64), (1 << 30, 128))
+WORK_LIST_BYTES = 1 << 20  # ample for a shape of attention; the rest of the input block is page lists
+
+
+def padded_width(count: int, most: int) -> int:
+    return min(most, next(round_up(count, unit) for limit, unit in PADDING if count <= limit))
+
+
+def recorded_widths(most: int) -> list[int]:
+    """Widest first, so that scratch buffers are made at their full size."""
+    return sorted({padded_width(count, most) for count in range(1, most + 1)}, reverse=True)
+
+
+@dataclass(frozen=True)
+class Limits:
+    pages: int
+    slots: int
+    tokens: int
+    logit_rows: int
+    key_type: str = "f16"
+    value_type: str = "f16"
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A "decode" step has one token and one row of logits for each sequence. Any other is a "body" and a "head"."""
+
+    kind: str
+    width: int
+    launches: list[Launch]
+    inputs: StepInputs | None = None
+
+
+class Tracer:
+    def __init__(self, model: Model, limits: Limits, allocate: Allocate) -> None:
+        self.model, self.limits, self.scratch = model, limits, Scratch(allocate)
+        self.caches = [
+            Cache(
+                allocate(limits.pages * heads.page_bytes(limits.key_type)),
+                allocate(limits.pages * heads.page_bytes(limits.value_type)),
+                limits.key_type,
+                limits.value_type,
+            )
+            for heads in model.caches
+        ]
+        listed_pages = limits.slots * min(limits.pages, ceil_div(model.config.trained_context, PAGE_TOKENS) + 1)
+        self.block = self.scratch.get("inputs", WORK_LIST_BYTES * len(model.head_shapes) + 4 * listed_pages)
+        self.last_sampled = self.scratch.get("last sampled", 4 * limits.slots)
+        self.logits = self.scratch.get("logits", 4 * limits.logit_rows * model.head.rows)
+        self._residual = self.scratch.get("residual", 4 * limits.tokens * round_up(model.config.width, STEP_COLUMNS))
+
+    def all(self, planner: Planner) -> Iterator[Trace]:
+        limits = self.limits
+        for width in recorded_widths(limits.tokens):
+            yield self.step(planner, "body", width)
+        for width in recorded_widths(limits.logit_rows):
+            yield self.head(planner, width)
+        for width in recorded_widths(min(limits.slots, limits.tokens, limits.logit_rows)):
+            yield self.step(planner, "decode", width)
+
+    def step(self, planner: Planner, kind: str, width: int) -> Trace:
+        model, limits = self.model, self.limits
+        kernel_tokens = {1, width} if kind == "body" else {1}
+        plans = {
+            heads: {n: self._work_plan(planner, heads, n) for n in sorted(kernel_tokens, reverse=True)}
+            for heads in model.head_shapes
+        }
+        inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans)
+        ops, x = Ops(planner, self.scratch, width), Stream(self._residual, model.config.width)
+        tables = {
+            rope: rotations(ops, str(index), rope.table, rope.head_size, inputs.positions)
+            for index, rope in enumerate(model.ropes)
+        }
+        step = Step(ops, self.caches, tables, inputs.work, inputs.places, inputs.pages)
+        ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
+        for block in model.blocks:
+            block(step, x)
+        if kind == "decode":
+            ops.project(model.head, ops.norm(x, model.final_norm), self.logits, "head")
+        else:
+            ops.settle(x)
+        return Trace(kind, width, ops.launches, inputs)
+
+    def head(self, planner: Planner, width: int) -> Trace:
+        ops, x = Ops(planner, self.scratch, width), Stream(self._residual, self.model.config.width)
+        ops.project(self.model.head, ops.norm(x, self.model.final_norm, picks=self.block), self.logits, "head")
+        return Trace("head", width, ops.launches)
+
+    def _work_plan(self, planner: Planner, heads: Heads, tokens: int) -> WorkPlan:
+        return WorkPlan.of(attention_variant(planner, heads, self.caches[0], tokens).constants, planner.facts.cores)
