@@ -1,0 +1,79 @@
+"""llama.cpp, driven through its own tools. Each call loads the model once and times many rows."""
+
+import json
+import shutil
+import subprocess
+from collections.abc import Sequence
+from pathlib import Path
+
+from pumice.bench.http_load import Endpoint
+from pumice.bench.servers import failure
+from pumice.bench.timing import Workload
+from pumice.errors import PumiceError
+
+_CONTEXT_STEP = 256  # llama.cpp rounds each slot's share of the context to this
+
+
+class Peer:
+    def __init__(self, folder: Path, flags: Sequence[str]) -> None:
+        """`flags` go to every tool, and name the model."""
+        self._folder, self._flags = folder, ["-ngl", "999", "-fa", "1", *flags]
+        self.version = next(line for line in self._ask("--version") if line.startswith("version")).split(": ")[1]
+        if not any(line.startswith("Vulkan") for line in self._ask("--list-devices")):
+            raise PumiceError("llama.cpp sees no Vulkan device; for a software one, set GGML_VK_VISIBLE_DEVICES=0")
+
+    def time_streams(self, workloads: Sequence[Workload], repeats: int) -> dict[Workload, list[float]]:
+        """Rates of workloads that have one slot and one depth, and either a prompt or generation."""
+        prompts, counts = (_listed([w.prompt for w in workloads]), _listed([w.generate for w in workloads]))
+        sizes = ["-p", prompts, "-n", counts, "-d", str(workloads[0].depth), "-r", str(repeats)]
+        records = json.loads(self._run("bench", *sizes, "-o", "json").stdout)
+        return {Workload(r["n_prompt"], r["n_gen"], r["n_depth"]): r["samples_ts"] for r in records}
+
+    def time_slots(self, workloads: Sequence[Workload], repeats: int) -> dict[Workload, list[float]]:
+        """Decode rates of workloads that differ only in slots. A short first pass compiles the pipelines."""
+        first, slots = workloads[0], [workload.slots for workload in workloads]
+        sizes = ["-npp", str(first.prompt), "-ntg", _listed([2, *[first.generate] * repeats]), "-npl", _listed(slots)]
+        done = self._run("batched-bench", *sizes, "-c", _context(max(slots), first.length), "--output-format", "jsonl")
+        rates: dict[Workload, list[float]] = {}
+        for line in (done.stdout + done.stderr).splitlines():
+            if line.startswith(b'{"n_kv_max"'):
+                record = json.loads(line)
+                rates.setdefault(Workload(record["pp"], record["tg"], 0, record["pl"]), []).append(record["speed_tg"])
+        return rates
+
+    def server(self, slots: int, length: int, *flags: str) -> list[str]:
+        """The command for a server whose slots each hold `length` tokens."""
+        sizes = ["-np", str(slots), "-c", _context(slots, length)]
+        return [self._tool("server"), *self._flags, *sizes, "--cache-ram", "0", *flags]
+
+    def _tool(self, name: str) -> str:
+        for folder in (self._folder / "bin", self._folder):
+            if path := shutil.which(f"llama-{name}", path=folder):
+                return path
+        raise PumiceError(f"there is no llama-{name} in {self._folder} or in its bin folder")
+
+    def _ask(self, flag: str) -> list[str]:
+        done = self._run("server", flag)
+        return [line.strip() for line in (done.stdout + done.stderr).decode(errors="replace").splitlines()]
+
+    def _run(self, name: str, *arguments: str) -> subprocess.CompletedProcess[bytes]:
+        command = [self._tool(name), *self._flags, *arguments]
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            raise failure(command, done.stderr)
+        return done
+
+
+def next_token_logprobs(server: Endpoint, prompt: list[int], count: int) -> dict[int, float]:
+    # The server reports nothing for a token that is half a character, so it is made to sample a letter.
+    body = {"prompt": prompt, "n_predict": 1, "n_probs": count, "logit_bias": [["a", 1000]], "temperature": 0}
+    likeliest = server.json("/completion", body)["completion_probabilities"][0]["top_logprobs"]
+    return {entry["id"]: entry["logprob"] for entry in likeliest}
+
+
+def _listed(numbers: Sequence[int]) -> str:
+    return ",".join(str(number) for number in numbers if number) or "0"
+
+
+def _context(slots: int, length: int) -> str:
+    return str(slots * (length // _CONTEXT_STEP + 1) * _CONTEXT_STEP)

@@ -1,0 +1,38 @@
+"""The options with which `bench` and `perplexity` name a model and set up its engine."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from pumice.engine.protocol import EngineSettings
+from pumice.errors import PumiceError
+
+Model = Annotated[str | None, Option("-m", "--model", help="A GGUF file or a safetensors folder.")]
+Repo = Annotated[str | None, Option("-hf", "--hf-repo", help="REPO[:QUANT] on Hugging Face.")]
+Device = Annotated[str | None, Option("-dev", "--device", help="Such as Vulkan0.")]
+Rules = Annotated[list[Path] | None, Option("--rules", help="Kernel rules that override the built-in ones.")]
+KeyType = Annotated[str, Option("-ctk", "--cache-type-k", help="f16, q8_0 or q4_0.")]
+ValueType = Annotated[str, Option("-ctv", "--cache-type-v", help="f16, q8_0 or q4_0.")]
+
+
+def engine_settings(
+    model: str | None,
+    repo: str | None,
+    device: str | None,
+    rules: list[Path] | None,
+    key_type: str,
+    value_type: str,
+) -> EngineSettings:
+    quantise = None
+    if repo and not model:
+        from pumice.models.hub import download
+
+        found = download(repo)
+        model, quantise = str(found.path), found.quantise
+    elif repo or not model:
+        raise PumiceError("name one model, with -m FILE or -hf REPO")
+    rule_files = tuple(map(str, rules or ()))
+    return EngineSettings(
+        model, quantise, key_type=key_type, value_type=value_type, device=device, rule_files=rule_files
+    )
