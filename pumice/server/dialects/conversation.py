@@ -1,0 +1,83 @@
+"""What the three chat dialects share. Each rewrites its history as OpenAI chat messages."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import AfterValidator, Field
+
+from pumice.server.body import Fields, Items
+from pumice.server.errors import JSON
+from pumice.server.fields import GenerationFields
+from pumice.server.service import Service
+from pumice.text.chat import ChatPrompt, ChatRequest
+
+TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
+
+
+def only(*kinds: str, hint: str) -> AfterValidator:
+    def check(kind: str) -> str:
+        if kind not in kinds:
+            raise ValueError(f"{kind!r:.40} is not supported: {hint}")
+        return kind
+
+    return AfterValidator(check)
+
+
+READS_TEXT = "this server reads text only, not images, audio or files"
+Name = Annotated[str, Field(min_length=1)]
+ToolType = Annotated[str, only("function", hint="tools must be functions that the client runs")]
+
+
+class TextPart(Fields):
+    type: Annotated[str, only(*TEXT_PARTS, hint=READS_TEXT)] = "text"
+    text: str = ""
+    refusal: str = ""
+
+
+Text = str | Items[TextPart]
+
+
+def plain(content: str | Sequence[TextPart]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text or part.refusal for part in content)
+
+
+class Function(Fields):
+    name: Name
+    description: str = ""
+    parameters: JSON | None = None
+
+    def as_tool(self) -> JSON:
+        return function_tool(self.name, self.description, self.parameters)
+
+
+def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
+    parameters = {"type": "object", "properties": {}} if parameters is None else parameters
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def function_call(call_id: str, name: str, arguments: str | JSON) -> JSON:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def named_choice(name: str) -> JSON:
+    return {"type": "function", "function": {"name": name}}
+
+
+def effort_kwargs(effort: str | None) -> JSON:
+    if effort is None:
+        return {}
+    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+
+
+class ConversationFields(GenerationFields):
+    chat_template_kwargs: JSON = {}
+    reasoning_format: Literal["auto", "deepseek", "deepseek-legacy", "none"] | None = None
+
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {**GenerationFields.refused, "chat_template": ()}
+
+    @abstractmethod
+    def conversation(self) -> ChatRequest: ...
+
+    def render(self, service: Service) -> ChatPrompt:
+        return service.render(self, self.conversation(), self.reasoning_format)

@@ -1,0 +1,256 @@
+"""The one request type and the one event type that every dialect is translated to and from."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+from pumice.engine.protocol import EngineInfo, Output, Request, TokenLogprobs, Usage
+from pumice.server.errors import ApiError
+from pumice.text.chat import ChatPrompt
+from pumice.text.deltas import CallArguments, CallStart, Content, Delta, Reasoning
+from pumice.text.detokenizer import Detokenizer
+from pumice.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+
+class Client(Protocol):
+    """What is needed of the engine."""
+
+    ready: bool
+    info: EngineInfo
+
+    def submit(self, request: Request, deliver: Callable[[Output], None]) -> None: ...
+
+    def cancel(self, request_id: int) -> None: ...
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked, tokenized request."""
+
+    choices: list[Request]  # by prompt, then by sample
+    samples: int = 1  # choices of each prompt
+    stops: tuple[str, ...] = ()
+    chat: ChatPrompt | None = None  # knows how to read the answer; None for raw text
+
+
+@dataclass(frozen=True, slots=True)
+class Finish:
+    reason: Literal["stop", "length", "tool_calls"]
+    stop_string: str | None
+    usage: Usage
+    reasoning_tokens: int
+
+
+@dataclass(slots=True)
+class Event:
+    """What one choice has produced since its last event: a token, or many if the reader is behind."""
+
+    index: int
+    deltas: list[Delta] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first event, if asked for
+    usage: Usage | None = None  # in the first event: what the prompt cost
+    finish: Finish | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join([delta.text for delta in self.deltas if isinstance(delta, Content)])
+
+
+class Generation:
+    """A job, running from the moment this is made. As a context manager, it cancels whatever is left on the way out."""
+
+    def __init__(
+        self,
+        job: Job,
+        client: Client,
+        tokenizer: Tokenizer,
+        on_end: Callable[[Usage | None], None],
+        max_unread: int | None = None,
+    ) -> None:
+        self.client, self.on_end = client, on_end
+        self.unfinished = len(job.choices)
+        self._choices = [Choice(self, job, index, tokenizer) for index in range(len(job.choices))]
+        self._events: dict[int, Event] = {}
+        self._unread, self._max_unread = 0, max_unread
+        self._error: ApiError | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        self._eager = True
+        for choice in self._choices:
+            client.submit(choice.request, choice.receive)
+
+    def __enter__(self) -> "Generation":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def cancel(self) -> None:
+        self.fail(ApiError(499, "the request was cancelled"))
+        self._choices.clear()  # they point back here, and a cycle would keep their prompts until a full collection
+
+    @property
+    def done(self) -> bool:
+        """Whether every event has been read."""
+        return not (self.unfinished or self._events or self._error)
+
+    async def next_events(self) -> list[Event]:
+        """Waits for news. The list is empty after a bare `wake`."""
+        if not self._events and not self._error:
+            await self._sleep()
+        if self._error and not self._events:
+            raise self._error
+        return self._take()
+
+    async def result(self) -> list[Event]:
+        """Waits for the end, and gives each choice as one event."""
+        self._eager = False
+        while self.unfinished:
+            await self._sleep()
+        if self._error:
+            raise self._error
+        return sorted(self._take(), key=lambda event: event.index)
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def fail(self, error: ApiError) -> None:
+        """Ends the choices that are still running. The reader gets the error after the events so far."""
+        if self.unfinished:
+            self._error = error
+            for choice in self._choices:
+                choice.end(None)
+        self.wake()
+
+    def event(self, index: int) -> Event:
+        """The unread event that a choice adds to."""
+        if (event := self._events.get(index)) is None:
+            event = self._events[index] = Event(index)
+        return event
+
+    def announce(self, size: int) -> None:
+        self._unread += size
+        if self._max_unread and self._unread > self._max_unread:
+            self.fail(ApiError(408, "the client stopped reading the stream"))
+        elif self._eager or not self.unfinished:
+            self.wake()
+
+    async def _sleep(self) -> None:
+        self._waiter = asyncio.get_running_loop().create_future()
+        await self._waiter
+
+    def _take(self) -> list[Event]:
+        events = list(self._events.values())
+        self._events, self._unread = {}, 0
+        for event in events:
+            if len(event.deltas) > 1:
+                event.deltas = merge(event.deltas)
+        return events
+
+
+class Choice:
+    """Turns one sequence's tokens into deltas as they arrive, so that a stop string frees the slot at once."""
+
+    def __init__(self, generation: Generation, job: Job, index: int, tokenizer: Tokenizer) -> None:
+        self.request = job.choices[index]
+        self._generation, self._index = generation, index
+        self._detokenizer = Detokenizer(tokenizer, job.stops, job.chat.shown if job.chat else frozenset())
+        self._parser = job.chat.parser() if job.chat else None
+        # Tokens wait with their text: those that spell a stop string are never shown.
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprobs] = []
+        self._generated = self._reasoning_tokens = 0
+        self._first: tuple[Usage, float] | None = None
+        self._ended = False
+
+    def receive(self, output: Output) -> None:
+        try:
+            self._receive(output)
+        except Exception:  # this request must still end, and the others in the step must not notice
+            log.exception("could not read an answer")
+            self._generation.fail(ApiError(500, "internal error; the server's log has the details"))
+
+    def _receive(self, output: Output) -> None:
+        if output.finish == "error":
+            status = 400 if output.bad_request else 500 if self._generation.client.ready else 503
+            return self._generation.fail(ApiError(status, output.error or "the engine failed"))
+        event = self._generation.event(self._index)
+        if self._first is None and output.usage:
+            self._first = output.usage, time.monotonic()
+            event.usage, event.prompt_logprobs = output.usage, output.prompt_logprobs
+        for position, token in enumerate(output.tokens):
+            self._generated += 1
+            self._tokens.append(token)
+            if output.logprobs:
+                self._logprobs.append(output.logprobs[position])
+            if text := self._detokenizer.push([token]):
+                self._release(text, event)
+            if self._detokenizer.stop_word is not None:
+                break
+        if output.finish or self._detokenizer.stop_word is not None:
+            self._finish(output, event)
+        self._generation.announce(len(output.tokens) * (1 + (self.request.logprobs or 0)))
+
+    def end(self, usage: Usage | None) -> None:
+        if not self._ended:
+            self._ended = True
+            self._generation.client.cancel(self.request.id)
+            self._generation.unfinished -= 1
+            self._generation.on_end(usage)
+
+    def _release(self, text: str, event: Event) -> None:
+        if self._parser is None:
+            event.deltas.append(Content(text))
+        elif deltas := self._parser.push(text):
+            event.deltas += deltas
+            if isinstance(deltas[-1], Reasoning):
+                self._reasoning_tokens = self._generated
+        self._release_tokens(event)
+
+    def _release_tokens(self, event: Event) -> None:
+        event.tokens += self._tokens
+        event.logprobs += self._logprobs
+        self._tokens.clear()
+        self._logprobs.clear()
+
+    def _finish(self, output: Output, event: Event) -> None:
+        if text := self._detokenizer.finish():
+            self._release(text, event)
+        stop_string = self._detokenizer.stop_word
+        if stop_string is None:
+            self._release_tokens(event)
+        reason: Literal["stop", "length", "tool_calls"] = "stop"
+        if stop_string is None and output.finish == "length":
+            reason = "length"
+        if self._parser:
+            event.deltas += self._parser.finish()
+            if self._parser.cut_off:
+                reason = "length"
+            elif self._parser.calls_made and reason == "stop":
+                reason = "tool_calls"
+        assert self._first, "the engine's first output carries its usage"
+        first, started = self._first
+        usage = output.usage or replace(first, generate_seconds=time.monotonic() - started)
+        usage = replace(usage, generated_tokens=self._generated)
+        event.finish = Finish(reason, stop_string, usage, self._reasoning_tokens)
+        self.end(usage)
+
+
+def merge(deltas: list[Delta]) -> list[Delta]:
+    """Joins neighbours that continue the same text."""
+    merged: list[Delta] = []
+    for _, neighbours in itertools.groupby(deltas, lambda delta: (type(delta), getattr(delta, "index", None))):
+        run = list(neighbours)
+        texts = [delta.text for delta in run if not isinstance(delta, CallStart)]
+        if isinstance(run[0], Content | Reasoning | CallArguments):
+            run = [replace(run[0], text="".join(texts))]
+        merged += run
+    return merged

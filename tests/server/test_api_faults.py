@@ -1,0 +1,225 @@
+"""Bad requests, limits, clients that leave or stop reading, and an engine that fails."""
+
+import json
+from contextlib import ExitStack
+
+import anthropic
+import openai
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from scripted import wait_until
+
+from pumice.server import limits, transport
+from pumice.server.dialects.anthropic import MessagesBody
+from pumice.server.dialects.chat import ChatBody
+from pumice.server.dialects.completions import CompletionBody
+from pumice.server.dialects.native import NativeBody
+from pumice.server.dialects.responses import ResponsesBody
+
+HI = [{"role": "user", "content": "hi"}]
+CHAT, TEXT, MESSAGES, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/messages", "/v1/responses"
+GOOD = {
+    CHAT: {"messages": HI},
+    TEXT: {"prompt": "hi"},
+    MESSAGES: {"messages": HI, "max_tokens": 9},
+    RESPONSES: {"input": "hi"},
+    "/completion": {"prompt": "hi"},
+}
+BODIES = dict(zip(GOOD, (ChatBody, CompletionBody, MessagesBody, ResponsesBody, NativeBody), strict=True))
+IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
+
+
+def user(content):
+    return [{"role": "user", "content": content}]
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "message"),
+    [
+        (CHAT, {"messages": None}, "messages: is required"),
+        (CHAT, {"messages": []}, "messages: "),
+        (CHAT, {"messages": ["hi"]}, "messages[0]: should be an object"),
+        (CHAT, {"messages": [{"content": "hi"}]}, "messages[0].role: is required"),
+        (CHAT, {"messages": user(5)}, "messages[0].content: should be a valid string or a valid list"),
+        (CHAT, {"messages": user([IMAGE])}, "messages[0].content[0].type: 'image_url' is not supported"),
+        (CHAT, {"messages": user("\ud83d")}, "messages[0].content: holds a lone surrogate"),
+        (CHAT, {"chat_template_kwargs": {"\udc00": 1}}, "chat_template_kwargs: a key holds a lone surrogate"),
+        (CHAT, {"temperature": "hot"}, "temperature: should be a valid number"),
+        (CHAT, {"temperature": float("nan")}, "temperature: must be a finite number"),
+        (CHAT, {"max_tokens": True}, "max_tokens: should be a valid integer"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs: needs logprobs"),
+        (CHAT, {"tool_choice": "sometimes"}, "tool_choice: should be 'auto', 'none' or 'required' or an object"),
+        (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name: is required"),
+        (CHAT, {"response_format": {"type": "xml"}}, "response_format.type: "),
+        (CHAT, {"mirostat": 2}, "mirostat: is not supported; leave it out or set it to 0"),
+        (CHAT, {"functions": [{"name": "f"}]}, "functions: is not supported"),
+        (CHAT, {"samplers": ["temperature", "top_k"]}, "samplers: "),
+        (CHAT, {"grammar": 'root ::= "a"', "json_schema": {}}, "grammar: cannot be combined"),
+        (TEXT, {"prompt": ""}, "prompt: is empty"),
+        (TEXT, {"prompt": []}, "prompt: is empty"),
+        (TEXT, {"prompt": ["a", ""]}, "prompt: is empty"),
+        (TEXT, {"prompt": [1, 520]}, "prompt: token id 520 is outside"),
+        (TEXT, {"prompt": [[-1]]}, "prompt: token id -1 is outside"),
+        (TEXT, {"prompt": [1, [2]]}, "prompt: mixes"),
+        (TEXT, {"prompt": [1, 1.5]}, "prompt[1]: "),
+        (TEXT, {"logit_bias": {"99999": 1}}, "logit_bias: token id 99999"),
+        (TEXT, {"n": 0}, "n: "),
+        (TEXT, {"prompt": ["a", "b"], "n": limits.MAX_CHOICES}, "n: prompts times n"),
+        (TEXT, {"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop: "),
+        (TEXT, {"stop": "a" * (limits.MAX_STOP_CHARACTERS + 1)}, "stop: "),
+        (TEXT, {"json_schema": {"title": "a" * limits.MAX_SCHEMA_BYTES}}, "json_schema: is larger than the limit"),
+        (TEXT, {"other": nested(limits.MAX_NESTING)}, "other[0][0]: is nested more than"),
+        (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type: 'image' is not supported"),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type: "),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: is not supported"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type: 'web_search' is not supported"),
+        (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0].type: "),
+        (RESPONSES, {"input": ""}, "input: is empty"),
+        ("/completion", {"n_probs": 21}, "n_probs: "),
+    ],
+)
+def test_a_bad_field_is_named(api, path, fields, message):
+    response = api.http.post(path, content=json.dumps(GOOD[path] | fields | {"stream": True}))
+    assert response.status_code == 400
+    assert response.json()["error"]["message"].startswith(message)
+    assert not api.engine.requests
+
+
+@pytest.mark.parametrize("fields", [{"grammar": "root ::= ("}, {"json_schema": {"type": "nonsense"}}])
+@pytest.mark.parametrize("path", [CHAT, TEXT])
+def test_a_bad_grammar_or_schema_is_a_400(api, path, fields):
+    assert api.http.post(path, json=GOOD[path] | fields).status_code == 400
+
+
+@pytest.mark.parametrize("content", [b"", b"{", b"[]", b"\xff\xfe\xfd", b"[" * 100_000, b'{"n": 1e999}', b"9" * 9999])
+def test_malformed_json_in_each_error_shape(api, content):
+    replies = {path: api.http.post(path, content=content) for path in GOOD}
+    assert {reply.status_code for reply in replies.values()} == {400}
+    assert replies[CHAT].json()["error"].keys() == {"message", "type", "param", "code"}
+    assert replies["/completion"].json()["error"]["code"] == 400
+    assert replies[MESSAGES].json()["type"] == "error"
+    streams = {reply.extensions["network_stream"] for reply in replies.values()}
+    assert len(streams) == 1, "the connection stayed usable"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("content_type", ["application/x-www-form-urlencoded", "text/plain"])
+def test_json_is_read_however_it_is_labelled(api, encoding, content_type):
+    content = '{"prompt": "é"}'.encode(encoding)
+    assert api.http.post(TEXT, content=content, headers={"content-type": content_type}).status_code == 200
+    assert api.prompt == "<|begin|>é"
+
+
+JSON_VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.integers(-2, 9) | st.floats() | st.text(max_size=4),
+    lambda values: (
+        st.lists(values, max_size=3)
+        | st.dictionaries(st.sampled_from(["type", "role", "content", "name", "function", "schema"]), values)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(max_examples=300, deadline=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(data=st.data(), path=st.sampled_from(list(GOOD)))
+def test_any_value_in_any_field_gives_200_or_400(api, data, path):
+    fields = data.draw(st.dictionaries(st.sampled_from(list(BODIES[path].model_fields)), JSON_VALUES, max_size=2))
+    assert api.http.post(path, content=json.dumps(GOOD[path] | fields)).status_code in (200, 400)
+
+
+def test_too_large_a_body(api):
+    with api.open(TEXT) as connection:
+        connection.recv(4096)
+        connection.sendall(b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99999999999\r\n\r\n")
+        assert b"larger than the limit" in read_until(connection, b"limit"), "refused before any of it is sent"
+    in_chunks = (b" " * (1 << 20) for _ in range((limits.MAX_BODY_BYTES >> 20) + 1))
+    assert api.http.post(TEXT, content=in_chunks).status_code == 413
+
+
+def test_other_statuses(api):
+    assert api.http.get("/v1/nothing").json()["error"]["type"] == "not_found_error"
+    assert api.http.get(CHAT).status_code == 405
+    api.engine.ready = False
+    for response in (api.http.post(CHAT, json=GOOD[CHAT]), api.http.get("/v1/models"), api.http.get("/props")):
+        assert (response.status_code, response.json()["error"]["message"]) == (503, "Loading model")
+
+
+def test_a_full_queue(api):
+    api.configure(max_queue=1)
+    api.say("", end="")
+    with ExitStack() as waiting:
+        for _ in range(api.engine.info.slots + 1):
+            waiting.enter_context(api.open(TEXT, prompt="hi"))
+        wait_until(lambda: len(api.engine.running) == 3)
+        response = api.http.post(CHAT, json=GOOD[CHAT])
+        assert (response.status_code, response.headers["retry-after"]) == (429, "1")
+    wait_until(lambda: not api.engine.running)
+    api.say("again")
+    assert api.post(TEXT, prompt="hi")["choices"][0]["text"] == "again"
+
+
+@pytest.mark.parametrize("said", ["", "so far"], ids=["waiting", "generating"])
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", GOOD)
+def test_a_disconnect_cancels(api, path, stream, said):
+    api.say(said, end="")
+    with api.open(path, **GOOD[path], stream=stream):
+        wait_until(lambda: api.engine.running and api.engine.sent == len(said))
+    wait_until(lambda: api.engine.cancelled)
+    assert api.engine.cancelled == [api.request.id]
+
+
+def read_until(connection, ending):
+    received = b""
+    while ending not in received:
+        received += (more := connection.recv(1 << 16))
+        assert more
+    return received
+
+
+def test_headers_go_out_at_once_then_only_keep_alives(api, monkeypatch):
+    monkeypatch.setattr(transport, "KEEP_ALIVE_SECONDS", 0.05)
+    api.say("", end="")
+    with api.open(CHAT, messages=HI, stream=True) as connection:
+        received = read_until(connection, b": keep-alive\n\n") + read_until(connection, b": keep-alive\n\n")
+    assert received.startswith(b"HTTP/1.1 200")
+    assert b"data:" not in received
+
+
+def test_a_slow_reader_gets_all_the_text_in_fewer_events(api):
+    api.engine.script, api.engine.per_step = [65] * 20_000, 1
+    with api.open(CHAT, messages=HI, stream=True, max_tokens=20_000, logprobs=True, top_logprobs=2) as connection:
+        wait_until(lambda: api.engine.requests and not api.engine.running)
+        assert api.post("/tokenize", content="A") == {"tokens": [65]}
+        with connection.makefile("rb") as lines:
+            chunks = [json.loads(line[6:]) for line in iter(lines.readline, b"data: [DONE]\n") if line[:5] == b"data:"]
+    texts = [chunk["choices"][0]["delta"].get("content", "") for chunk in chunks]
+    assert "".join(texts) == "A" * 20_000
+    assert max(map(len, texts)) > 1000
+
+
+def test_a_client_that_never_reads_is_cut_off(api):
+    api.engine.script, api.engine.per_step = [65] * 100_000, 16
+    with api.open(TEXT, prompt="hi", stream=True, logprobs=20) as connection:
+        wait_until(lambda: api.engine.cancelled)
+        assert api.engine.sent < 100_000
+        with connection.makefile("rb") as lines:
+            assert any(b"stopped reading" in line for line in lines)
+
+
+def test_an_engine_error_reaches_every_client(api):
+    api.say("so far", end="")
+    api.engine.error = "the logits are not finite"
+    assert api.http.post(CHAT, json=GOOD[CHAT] | {"n": 2}).status_code == 500
+    with pytest.raises(openai.APIError, match="not finite"):
+        list(api.openai.chat.completions.create(model="any", messages=HI, stream=True))
+    with pytest.raises(anthropic.APIError, match="not finite"):
+        list(api.anthropic.messages.create(model="any", max_tokens=99, messages=HI, stream=True))
+    assert api.events(RESPONSES, input="hi")[-1]["response"]["error"]["message"] == api.engine.error
+    *pieces, last = api.events("/completion", prompt="hi")
+    assert ("".join(piece["content"] for piece in pieces), last["error"]["code"]) == ("so far", 500)
