@@ -17,9 +17,9 @@ switches:
   PIPELINE_STATS: Print the driver's statistics for pipelines whose name holds this text
   MAX_NODES_PER_SUBMIT: The most ops in one submit
   PREFER_HOST_MEMORY: Allocate in host memory first
-  DISABLE_HOST_VISIBLE_VIDMEM: Do not map device memory
+  DISABLE_HOST_VISIBLE_VIDMEM: Always so, since pumice never maps the memory that holds weights
   ALLOW_SYSMEM_FALLBACK: Use host memory once device memory is full
-  ENABLE_MEMORY_PRIORITY: Allocate at the highest priority
+  MEMORY_LOGGER: Log every allocation
   FORCE_MAX_ALLOCATION_SIZE: The largest allocation, in bytes
   FORCE_MAX_BUFFER_SIZE: The largest buffer, in bytes
   SUBALLOCATION_BLOCK_SIZE: The size of the blocks that buffers are cut from, in bytes

@@ -23,8 +23,10 @@ from pumice.gpu.device import Gpu
 from pumice.gpu.memory import LARGEST_BUFFER, MIB, MemoryPolicy
 from pumice.gpu.pipelines import Pipeline
 from pumice.gpu.transfer import Transfer
-from pumice.heuristics import Overrides, SwitchSettings, load_overrides, switch_settings
+from pumice.heuristics import Overrides, SwitchSettings, load_overrides, switch_settings, switch_warnings
+from pumice.heuristics.report import substitutions
 from pumice.kernels.binaries import load_binary
+from pumice.kernels.ops import Op
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +41,7 @@ def _memory_policy(switches: SwitchSettings) -> MemoryPolicy:
         block_size=switches.suballocation_block_size or MemoryPolicy.block_size,
         prefer_host=switches.prefer_host_memory,
         host_fallback=switches.allow_sysmem_fallback,
+        log_allocations=switches.memory_logger,
     )
 
 
@@ -47,6 +50,8 @@ class Dispatcher:
 
     def __init__(self, device: str | None = None, **rule_options: Any) -> None:
         self.switches = switch_settings()
+        for warning in switch_warnings():
+            log.warning("%s", warning)
         adapter = choose_adapter(list_adapters(self.switches.visible_devices), device)
         self._record = DeviceRecord(adapter.facts)
         self.gpu = Gpu(adapter, _memory_policy(self.switches), self._record.pipeline_cache())
@@ -54,6 +59,7 @@ class Dispatcher:
         self._commands = Commands(self.gpu)
         self._pipelines: dict[Any, Pipeline | PumiceError] = {}
         self._learnt = False
+        self._substitutions: set[str] = set()
         self.facts: DeviceFacts = replace(adapter.facts, fragment_order=fragment_order_holds(self.gpu, self.transfer))
         self.overrides = load_overrides(self.facts, **rule_options)
 
@@ -64,6 +70,11 @@ class Dispatcher:
     @overrides.setter
     def overrides(self, overrides: Overrides) -> None:
         self.planner = Planner(self.facts, overrides)
+
+    @property
+    def ops(self) -> list[Op]:
+        """Those that have been planned under the present rules."""
+        return list(self.planner.plans)
 
     def close(self) -> None:
         self.gpu.close()
@@ -132,6 +143,10 @@ class Dispatcher:
                 if variant.key in faults:
                     overrides = overrides.rejecting(variant.kernel, variant.chosen)
             self.overrides = overrides
+        for line in substitutions(self.facts, self.overrides, self.ops):
+            if line not in self._substitutions:
+                self._substitutions.add(line)
+                log.info("Substituted for the profile: %s", line)
         if self._learnt:
             self._record.save_pipeline_cache(self.gpu.pipelines.cache_data())
             self._learnt = False

@@ -17,7 +17,8 @@ from pumice.heuristics.rules import Facts, Guard
 PROFILE_FIELDS = {field.name: field for field in dataclasses.fields(DeviceFacts)}
 
 
-def describe(device: DeviceFacts) -> dict[str, object]:
+@cache
+def describe(device: DeviceFacts) -> Facts:
     """What conditions can ask about a device."""
     facts = {
         **vars(device),

@@ -31,14 +31,15 @@ TYPICAL_WIDTHS = (1, 16, 512)
 def load_overrides(
     device: DeviceFacts,
     *,
-    rule_files: Iterable[str | Path] = (),
+    rule_files: Iterable[str | Path] | str | Path = (),
     profile: str | Path | DeviceFacts | None = None,
     deterministic: bool = False,
     environ: Mapping[str, str] = os.environ,
 ) -> Overrides:
     """Raises PumiceError for a mistake in a file. Under a profile, nothing measured on `device` is loaded."""
     subject = load_profile(profile) if isinstance(profile, str | Path) else profile
-    user_rules = [rule for path in rule_files for rule in read_rules(Path(path), Layer.USER)]
+    paths = [rule_files] if isinstance(rule_files, str | Path) else rule_files
+    user_rules = [rule for path in paths for rule in read_rules(Path(path), Layer.USER)]
     verdicts = {} if subject else read_confirmations(device)
     overrides = Overrides(
         rules=(*([] if subject else read_tuned_rules(device)), *user_rules),

@@ -2,25 +2,27 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from pumice.device_facts import DeviceFacts
 from pumice.errors import PumiceError
 from pumice.heuristics.devices import device_class, load_profile, profile_names
 from pumice.heuristics.documents import parse_integer, suggestion
+from pumice.heuristics.loading import load_overrides
 from pumice.heuristics.overrides import Overrides
 from pumice.heuristics.selection import Plan, select
 from pumice.heuristics.vocabulary import condition_keys, op_record
-from pumice.kernels.copies import permuted_copy
+from pumice.kernels.attentions import CACHE_BITS
+from pumice.kernels.copies import ELEMENT_BYTES, permuted_copy
 from pumice.kernels.ops import Copy, Op
 
 LARGEST_EXTENT = 1 << 24
-CACHE_TYPES = ("f16", "q8_0", "q4_0")
-TYPES_OF_OP = {"flash_attn": CACHE_TYPES, "copy": ("f32", "f16")}
+TYPES_OF_OP = {"flash_attn": tuple(CACHE_BITS), "copy": tuple(ELEMENT_BYTES)}
 
 
-def op_label(op: Op) -> str:
-    fields = {name: value for name, value in vars(op).items() if name not in ("name", "type")}
+def op_label(op: Op, without: str = "") -> str:
+    fields = {name: value for name, value in vars(op).items() if name not in ("name", "type", without)}
     return " ".join(
         [op.name, *([op.type] if hasattr(op, "type") else []), *(f"{key}={value}" for key, value in fields.items())]
     )
@@ -60,6 +62,21 @@ def kernels_report(device: DeviceFacts, overrides: Overrides, ops: Iterable[Op])
         "substitutions": substitutions(device, overrides, distinct),
         "plans": [plan_report(select(device, op, overrides)) for op in distinct],
     }
+
+
+def plan_for(
+    device: DeviceFacts | str | Path,
+    op: str = "mul_mat",
+    *,
+    rules: Iterable[str | Path] | str | Path = (),
+    deterministic: bool = False,
+    **description: object,
+) -> Plan:
+    """`pumice.select`: the plan for one op, described as to `pumice explain`, on a profile or a `Device.facts`."""
+    facts = device if isinstance(device, DeviceFacts) else load_profile(device)
+    profile = None if facts is device else facts
+    overrides = load_overrides(facts, rule_files=rules, profile=profile, deterministic=deterministic)
+    return select(facts, make_op(op, **description), overrides)
 
 
 def select_report(device: DeviceFacts, overrides: Overrides, request: object) -> dict[str, Any]:

@@ -123,7 +123,7 @@ def _condition(key: str, kind: Kind, value: Value) -> Condition:
     if kind is bool:
         return Condition(key, frozenset(item.boolean() for item in items))
     if kind is int:
-        return Condition(key, ranges=tuple(map(_range, items)))
+        return Condition(key, ranges=tuple(map(number_range, items)))
     return Condition(key, patterns=tuple(item.word() for item in items))
 
 
@@ -134,7 +134,7 @@ def matrix_shape(value: Value) -> tuple[int, int, int]:
     return int(match[1]), int(match[2]), int(match[3])
 
 
-def _range(value: Value) -> range:
+def number_range(value: Value) -> range:
     help_text = "write a number or a range, such as 4, 2..8, 1024.. or ..8192"
     if value.is_mapping:
         raise value.error(help_text)

@@ -155,6 +155,7 @@ def _adjust(
         -1:
     ]
     widths = split_columns(count, chunking[0].chunks or () if chunking else ())
+    require(len(widths) == 1 or kernel.name.startswith("matvec"), "only mat-vec kernels run in chunks")
     effective = set(chunking)
     defaults = constants_of(kernel.name)
     dispatches = {}

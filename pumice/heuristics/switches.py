@@ -25,9 +25,8 @@ class SwitchSettings:
     pipeline_stats: str = ""  # part of the names of the pipelines to report on
     max_nodes_per_submit: int = 0
     prefer_host_memory: bool = False
-    disable_host_visible_vidmem: bool = False
     allow_sysmem_fallback: bool = False
-    enable_memory_priority: bool = False
+    memory_logger: bool = False
     force_max_allocation_size: int = 0
     force_max_buffer_size: int = 0
     suballocation_block_size: int = 0

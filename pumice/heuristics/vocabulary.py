@@ -8,16 +8,12 @@ from typing import Any, get_args
 from pumice.device_facts import DeviceFacts, DeviceType
 from pumice.heuristics.documents import CONFIGS, Value, read_document
 from pumice.kernels.catalogue import KERNELS
+from pumice.kernels.formats import FORMATS
 from pumice.kernels.kernel import COMMON_CONSTANTS, Family
 from pumice.kernels.ops import Op, RowOp
 
 FAMILIES: tuple[str, ...] = get_args(Family)
-FLOAT_TYPES = ("f32", "f16", "bf16")
-QUANTIZED_TYPES = (
-    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k", "mxfp4", "tq1_0", "tq2_0"),
-    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"),
-)
-TYPES = (*FLOAT_TYPES, *QUANTIZED_TYPES)
+FLOAT_TYPES = tuple(name for name, format in FORMATS.items() if not format.quantised)
 OPTIONS = {"fuse": True, "defer_norm": False}  # of a plan as a whole, with their values where no rule speaks
 CAPABILITIES = (*(fact.name for fact in dataclasses.fields(DeviceFacts) if fact.type is bool), "matrix_shapes")
 CONSTANT_CHOICES = {"reduction": ("subgroup", "shared")}
@@ -59,7 +55,7 @@ def condition_keys() -> Mapping[str, Kind]:
         **op_fields,
         **device_keys(),
         "op": tuple(dict.fromkeys(kernel.op for kernel in KERNELS.values())),
-        "type": TYPES,
+        "type": tuple(FORMATS),
         "quantized": bool,
         "epilogue": ("store", "residual", "gated", "rope"),
         "swap": ("none", "0-1", "0-2", "other"),

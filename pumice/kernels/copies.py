@@ -3,7 +3,7 @@
 import itertools
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from pumice.device_facts import DeviceFacts
@@ -46,7 +46,7 @@ class StridedCopy:
         dense = dense_strides(self.extents)
         return all(self.extents[axis] == 1 or strides[axis] == dense[axis] for axis in range(4))
 
-    def launch(self, kernel: Kernel, constants: Constants) -> tuple[tuple[int, int], dict[str, int]]:
+    def launch(self, kernel: Kernel, constants: Mapping[str, int]) -> tuple[tuple[int, int], dict[str, int]]:
         """The grid and the shader's arguments, but for the two addresses, which must be aligned to 16 bytes."""
         per_vector = VECTOR_BYTES // ELEMENT_BYTES[self.type]
         if kernel.name == "copy_plain":

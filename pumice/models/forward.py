@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch, Planner
 from pumice.dispatcher.matrices import WeightLayout, nowhere
+from pumice.dispatcher.tuning import confirm_rules
 from pumice.dispatcher.upload import upload
 from pumice.gpu.commands import Commands
 from pumice.gpu.memory import LARGEST_BUFFER
@@ -65,6 +66,7 @@ class Forward:
         self.last_sampled, self.staging_bytes = self._tracer.last_sampled, self._tracer.block.size
         self.traces: dict[tuple[str, int], Trace] = {}
         self._recordings: dict[tuple[str, int], list[Commands]] = {}
+        confirm_rules(dispatcher, self._trace_all)
         dispatcher.prepare(self._trace_all, lambda done: progress("Building kernels", done))
         with Commands(dispatcher.gpu) as commands:
             for buffer in self._tracer.scratch.allocated:

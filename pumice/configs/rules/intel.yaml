@@ -8,7 +8,7 @@ rules:
     evidence: {inherited: "llama.cpp: slower than int-dot on the Arc A770"}
 
   - id: intel-large-workgroup
-    when: {vendor: intel, kernel: matvec_*, k: 1024.., m: ..8192}
+    when: {vendor: intel, kernel: [matvec_float, matvec_int_dot], k: 1024.., m: ..8192}
     unless: {type: q6_k, m: 4096..}
     scale: {workgroup: 4}
     evidence: {inherited: "llama.cpp PR 15355: few rows leave cores idle; Arc A770, Q4_K, from 21.4 to 29.2 t/s"}
