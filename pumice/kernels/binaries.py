@@ -20,6 +20,8 @@ def builds(kernel: Kernel) -> dict[str, tuple[str, ...]]:
     found = {kernel.name: kernel.defines}
     if "reduction" in kernel.defaults:
         found[binary_name(kernel, {"reduction": "subgroup"})] = (*kernel.defines, "SUBGROUP_REDUCTION")
+    if "fragment_order" in kernel.needs:  # for tests on devices with other fragments, or none
+        found[f"{kernel.name}.emulated"] = (*kernel.defines, "EMULATED")
     return found
 
 

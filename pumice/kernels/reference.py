@@ -76,7 +76,7 @@ def _cache_shifts(bits: int) -> Array:
 
 def encode_cache(values: Array, bits: int) -> Array:
     """[place, head, dim] as the bytes of glsl/kv_cache.glsl. The places are whole pages."""
-    places, heads, size = values.shape
+    _, heads, size = values.shape
     paged = values.reshape(-1, PAGE_TOKENS, heads, size).transpose(0, 2, 1, 3).reshape(-1, PAGE_TOKENS * size // 32, 32)
     if bits == 16:
         return paged.astype(np.float16).ravel().view(np.uint8)

@@ -1,0 +1,83 @@
+"""The scalar and fragment attention kernels against NumPy, with unused cache entries full of NaN."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pumice.dispatcher.attention import Cache, Heads, attention_variant
+from pumice.dispatcher.attention_work import ITEM_WORDS, Queries, WorkPlan
+from pumice.dispatcher.checks import CHECKS
+from pumice.dispatcher.launch import Launch
+from pumice.dispatcher.matmul import FORMS
+
+SMALL = {
+    "attention_scalar": {"workgroup": 64, "block_rows": 8, "block_keys": 32},
+    "attention_fragments": {"workgroup": 64, "block_rows": 12, "block_keys": 32},
+    "attention_fragments_tiled": {"workgroup": 64, "block_rows": 32, "block_keys": 16},
+}
+CASES = {
+    "plain": (Heads(64, 6, 2, 1), ("f16", "f16"), {}),
+    "quantised cache": (Heads(64, 2, 1, 1), ("q8_0", "q4_0"), {"output_form": FORMS.index("f16")}),
+    "window, cap and sinks": (Heads(64, 1, 1, 1, window=100, soft_cap=3), ("f16", "f16"), {"has_sinks": True}),
+    "explicit mask": (Heads(128, 5, 1, 1), ("f16", "f16"), {"masked": True}),
+}
+
+
+def error(dispatcher, kernel, heads, types, implied, tokens=2):
+    variant = attention_variant(dispatcher.planner, heads, Cache(None, None, *types), tokens, **implied)
+    assert variant.kernel.name == kernel
+    return CHECKS["flash_attn"](dispatcher, Launch(variant, (), {}))
+
+
+@pytest.mark.parametrize("kernel", SMALL)
+@pytest.mark.parametrize("case", CASES)
+def test_attention(using, kernel, case):
+    assert error(using(kernel, **SMALL[kernel]), kernel, *CASES[case]) <= 1
+
+
+@pytest.mark.parametrize("kernel", ["attention_scalar", "attention_fragments"])
+def test_decoding_into_bytes(using, kernel):
+    implied = {"output_form": FORMS.index("q8")}
+    assert error(using(kernel, **SMALL[kernel]), kernel, Heads(64, 4, 1, 1), ("f16", "f16"), implied, tokens=1) <= 1
+
+
+@pytest.mark.parametrize("size", [96, 576])
+def test_scalar_takes_any_head_size(using, size):
+    dispatcher = using("attention_scalar", workgroup=128)
+    assert error(dispatcher, "attention_scalar", Heads(size, 2, 1, 1), ("f16", "f16"), {}) <= 1
+
+
+def test_two_row_tiles_in_a_subgroup(using):
+    dispatcher = using("attention_fragments_tiled", workgroup=32, block_rows=32, block_keys=32)
+    assert error(dispatcher, "attention_fragments_tiled", *CASES["plain"]) <= 1
+
+
+@given(
+    spans=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20000)), min_size=1, max_size=6),
+    plan=st.builds(
+        WorkPlan,
+        st.integers(1, 9),
+        st.sampled_from([0, 100]),
+        st.sampled_from([1, 4, 64]),
+        st.just(64),
+        st.integers(0, 300),
+    ),
+)
+def test_work_covers_each_rows_keys_once_within_the_recorded_room(spans, plan):
+    starts = [sum(count for count, _ in spans[:index]) for index in range(len(spans))]
+    sequences = [
+        Queries(start, count, position, range(400), 0) for start, (count, position) in zip(starts, spans, strict=True)
+    ]
+    words = plan.items(sequences)
+    assert len(words) <= ITEM_WORDS * plan.capacity(sum(count for count, _ in spans), len(spans))
+    covered = {}
+    for first_row, rows, _, first, end, _, page, tag in zip(*[iter(words)] * ITEM_WORDS, strict=True):
+        assert first == page * 64
+        assert tag >> 8 & 255 == 1 or (tag >> 16) + (tag & 255) < plan.split_slots
+        for row in range(first_row, first_row + rows):
+            covered.setdefault(row, []).append((first, end))
+    for start, (count, position) in zip(starts, spans, strict=True):
+        for row in range(count * plan.group):
+            runs, own = covered[start * plan.group + row], position + row // plan.group
+            assert runs[0][0] <= (max(0, own + 1 - plan.window) if plan.window else 0) and runs[-1][1] > own
+            assert [end for _, end in runs[:-1]] == [first for first, _ in runs[1:]]

@@ -1,0 +1,31 @@
+"""The kernels around matmuls and attention against NumPy."""
+
+import pytest
+
+from pumice.dispatcher.checks import CHECKS
+from pumice.dispatcher.launch import Launch
+from pumice.dispatcher.matmul import EPILOGUES, FORMS
+
+HEADS = {"head_size": 96, "kv_heads": 2, "group": 3, "key_bits": 16, "value_bits": 16}
+NORM = {"width": 576, "normalised": True, "gathered": False}
+GATED = {"epilogue": EPILOGUES.index("gated"), "activation": 0, "biased": True}
+
+
+@pytest.mark.parametrize(
+    ("name", "constants"),
+    [
+        *(("norm", NORM | {"output_form": form}) for form in range(len(FORMS))),
+        ("norm", NORM | {"normalised": False, "gathered": True, "output_form": FORMS.index("f16")}),
+        ("norm", NORM | {"splits": 3, "biased": True, "post_normed": True}),
+        ("finish", {"epilogue": EPILOGUES.index("store"), "biased": True, "stacked": False}),
+        ("finish", {"epilogue": EPILOGUES.index("rope"), "biased": False, "stacked": False, **HEADS}),
+        ("finish", GATED | {"stacked": True, "output_form": FORMS.index("q8_32")}),
+        ("head_stage", HEADS | {"head_normed": True, "biased": True}),
+        ("head_stage", HEADS | {"head_normed": False, "biased": False, "key_bits": 8, "value_bits": 4}),
+        ("rotations", {}),
+    ],
+)
+def test_row_kernel(using, name, constants):
+    dispatcher = using(name)
+    variant = dispatcher.planner.row_variant(name, 3, 96, **constants)
+    assert CHECKS[name](dispatcher, Launch(variant, (), {})) <= 1
