@@ -81,13 +81,14 @@ class Pace:
 class SoftwarePace(Pace):
     """A CPU has no watchdog, and is too slow to measure at start-up. Short steps keep it answering."""
 
+    LONGEST = 256
     token_cost = 0.5
 
     def __init__(self, tokens: int) -> None:
         super().__init__(tokens, fixed=0.0, unit=0.0, doubling_depth=math.inf)
 
     def budget(self, decoding: int) -> Budget:
-        return Budget(min(self.tokens, max(64, 2 * decoding) if decoding else 256))
+        return Budget(min(self.tokens, max(64, 2 * decoding)) if decoding else self.tokens)
 
     def observe(self, work: float, seconds: float) -> None:
         self.unit = seconds / max(work, 1)

@@ -1,30 +1,22 @@
-"""Turns rows of logits into tokens on the device. The records mirror kernels/glsl/sample.glsl."""
+"""Turns rows of logits into tokens on the device."""
 
 import secrets
-import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.engine.protocol import MAX_TOP_LOGPROBS, Sampling, TokenLogprobs
+from pumice.dispatcher.dispatcher import Dispatcher
+from pumice.dispatcher.launch import Launch
+from pumice.engine.protocol import Sampling, TokenLogprobs
 from pumice.gpu.commands import Argument, Commands
-from pumice.gpu.device import Gpu
 from pumice.gpu.memory import Buffer
-from pumice.gpu.pipelines import Pipeline
 from pumice.kernels.kernel import ceil_div
-from pumice.kernels.sampling import CHUNKS
+from pumice.kernels.sampling import CHUNKS, EDIT, PLACE, REPORT, SETTINGS
 
 LARGEST = 1e30  # what the kernels take as a setting
 COLDEST = 1e-6  # a lower temperature is greedy
-
-SETTINGS = struct.Struct("<fIffQfffi")
-PLACE = struct.Struct("<IiiI4I")
-EDIT = np.dtype([("token", "<i4"), ("value", "<f4")])
-REPORT = np.dtype(
-    [("log_sum", "<f4"), ("logit", "<f4"), ("tokens", "<i4", MAX_TOP_LOGPROBS), ("logits", "<f4", MAX_TOP_LOGPROBS)]
-)
 
 Edits = Mapping[int, float]  # by token
 
@@ -88,12 +80,9 @@ class Logits:
 class Sampler:
     """Serves one step at a time. Its inputs and results are in host memory, so a step copies nothing."""
 
-    def __init__(self, gpu: Gpu, build: Callable[[str], tuple[Pipeline, int]], logits: Logits) -> None:
-        """`build` gives a kernel's pipeline and workgroup size."""
-        self._gpu, self._logits = gpu, logits
-        self._scan, scan_workgroup = build("sample_scan")
-        self._edit, self._pick = build("sample_edit")[0], build("sample_pick")[0]
-        self._scan_groups = CHUNKS // scan_workgroup
+    def __init__(self, dispatcher: Dispatcher, logits: Logits) -> None:
+        self._dispatcher, self._logits = dispatcher, logits
+        gpu = dispatcher.gpu
         self._mask_words = ceil_div(logits.vocabulary, 32)
         self._summaries = gpu.memory.allocate(logits.rows * CHUNKS * 8)
         self._rows = gpu.memory.allocate(logits.rows * (SETTINGS.size + PLACE.size), "host")
@@ -102,8 +91,9 @@ class Sampler:
         self._sampled = gpu.memory.allocate(logits.rows * 4, "host")
         self._reports = gpu.memory.allocate(logits.rows * REPORT.itemsize, "host")
         self._row_bytes, self._tokens = self._rows.bytes.data, self._sampled.bytes.view(np.int32)
-        self._recorded: dict[tuple[int, bool, int, bool], Commands] = {}
+        self._recorded: dict[tuple[int, bool, int, bool], list[Commands]] = {}
         self._step = Rows()
+        dispatcher.prepare(lambda: self.launches(1, True, self._edits.address, True))
 
     def prepare(self, rows: Rows) -> list[Commands]:
         """The commands to submit after those that make the logits."""
@@ -121,8 +111,8 @@ class Sampler:
             edits["token"], edits["value"] = rows.edit_tokens, rows.edit_values
         key = (len(rows.packed), rows.reported, count and self._edits.address, bool(rows.masks))
         if key not in self._recorded:
-            self._recorded[key] = self._record(*key)
-        return [self._recorded[key]]
+            self._recorded[key] = self._dispatcher.record(self.launches(*key))
+        return self._recorded[key]
 
     def tokens(self) -> list[int]:
         """One per row, once the commands have run."""
@@ -139,22 +129,22 @@ class Sampler:
         alternatives = zip(report["tokens"][:top].tolist(), (report["logits"][:top] - log_sum).tolist(), strict=True)
         return TokenLogprobs(min(logit - log_sum, 0.0), list(alternatives))
 
-    def _record(self, count: int, reported: bool, edits: int, masked: bool) -> Commands:
+    def launches(self, count: int, reported: bool = False, edits: int = 0, masked: bool = False) -> list[Launch]:
+        """`edits` is their address, if there are any."""
         logits = self._logits
         shared: dict[str, Argument] = {"logits": logits.buffer, "rows": self._rows, "stride": logits.stride}
         scan = shared | {"summaries": self._summaries, "vocabulary": logits.vocabulary}
         pick = scan | {"sampled": self._sampled, "last_sampled": logits.last_sampled, "reports": self._reports}
-        masks: dict[str, Argument] = {"masks": self._masks, "mask_words": self._mask_words * masked}
-        dispatches = []
+        steps = []
         if reported:
-            dispatches += [(self._scan, scan), (self._pick, pick | {"reporting": 1})]
+            steps += [("sample_scan", scan), ("sample_pick", pick | {"reporting": 1})]
         if edits:
-            dispatches.append((self._edit, shared | {"edits": edits, "last_sampled": logits.last_sampled}))
+            steps.append(("sample_edit", shared | {"edits": edits, "last_sampled": logits.last_sampled}))
         if edits or masked or not reported:
-            dispatches.append((self._scan, scan | masks))
-        with Commands(self._gpu) as commands:
-            for pipeline, arguments in [*dispatches, (self._pick, pick)]:
-                commands.barrier()
-                groups = (self._scan_groups, count) if pipeline is self._scan else (count,)
-                commands.dispatch(pipeline, groups, arguments)
-        return commands
+            steps.append(("sample_scan", scan | {"masks": self._masks, "mask_words": self._mask_words * masked}))
+        launches = []
+        for name, arguments in [*steps, ("sample_pick", pick)]:
+            variant = self._dispatcher.planner.row_variant(name, logits.rows, logits.vocabulary)
+            groups = (CHUNKS // variant.constants["workgroup"], count) if name == "sample_scan" else (count,)
+            launches.append(Launch(variant, groups, arguments, "sampling"))
+        return launches

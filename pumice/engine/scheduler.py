@@ -35,7 +35,7 @@ class Scheduler:
 
     def __init__(self, pages: int, slots: int, logit_rows: int) -> None:
         self.pool = PagePool(pages)
-        self.logit_rows = logit_rows
+        self.logit_rows, self.draft_rows = logit_rows, logit_rows - slots
         self.running: list[Stream] = []  # oldest first, and all older than those that wait
         self.waiting: deque[Stream] = deque()
         self.totals = Stats()

@@ -1,5 +1,9 @@
 """The kernels that turn logits into tokens."""
 
+import struct
+
+import numpy as np
+
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.kernel import Constants, Kernel, require
 from pumice.kernels.ops import RowOp
@@ -7,6 +11,13 @@ from pumice.kernels.ops import RowOp
 CHUNKS = 4096  # that the scan cuts a row into
 NOT_FINITE, ALL_BANNED = -1, -2  # in place of a sampled token
 LISTED_BYTES = 4 * 4 * 1024 + 128
+MAX_TOP = 20
+
+# The records of glsl/sample.glsl. A Row is its settings, which last for a request, and then its place.
+SETTINGS = struct.Struct("<fIffQfffi")
+PLACE = struct.Struct("<IiiI4I")
+EDIT = np.dtype([("token", "<i4"), ("value", "<f4")])
+REPORT = np.dtype([("log_sum", "<f4"), ("logit", "<f4"), ("tokens", "<i4", MAX_TOP), ("logits", "<f4", MAX_TOP)])
 
 
 def _fit_scan(device: DeviceFacts, op: RowOp, constants: Constants) -> int:

@@ -1,0 +1,255 @@
+"""The whole engine on a tiny model. Whatever it does to save work must leave the answers alone."""
+
+import json
+import random
+import shutil
+from collections import Counter
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+from gguf import GGUFReader
+
+from pumice.engine.engine import Engine
+from pumice.engine.protocol import GREEDY, EngineSettings, Request, Sampling
+from pumice.errors import OutOfDeviceMemoryError, PumiceError
+from pumice.models.sources import open_checkpoint
+from pumice.text.grammar import gbnf_grammar, json_grammar
+from pumice.text.tokenizer import Tokenizer
+
+SEEDED = Sampling(seed=5)
+TOLERANCE = 0.02  # of a log probability, between kernels of different widths
+
+
+@dataclass
+class Answer:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+
+    @property
+    def last(self):
+        return self.outputs[-1]
+
+
+def run(engine, *requests, between=lambda: None):
+    answers = [Answer() for _ in requests]
+    for index, request in enumerate(requests):
+        engine.add(replace(request, id=index))
+    while engine.busy:
+        for output in engine.step():
+            answers[output.id].tokens += output.tokens
+            answers[output.id].logprobs += output.logprobs or []
+            answers[output.id].outputs.append(output)
+        between()
+    assert engine.stats().pages_in_use == 0
+    return answers
+
+
+def ask(length, seed=0, sampling=SEEDED, max_tokens=12, **options):
+    prompt = random.Random(seed).choices(range(256), k=length)
+    return Request(0, prompt, sampling, max_tokens, **{"cache_prompt": False, "logprobs": 0} | options)
+
+
+def assert_same(found, expected):
+    assert found.tokens == expected.tokens and found.last.finish == expected.last.finish
+    values = [[each.logprob for each in answer.logprobs] for answer in (found, expected)]
+    np.testing.assert_allclose(*values, atol=TOLERANCE)
+
+
+def open_engine(model, **settings):
+    usual = {"context": 512, "slots": 8, "batch": 64, "ngram": False, "deterministic": True}
+    return closing(Engine(EngineSettings(str(model), **usual | settings)))
+
+
+@pytest.fixture(scope="module")
+def engine(tiny_model):
+    with open_engine(tiny_model) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def drafting(tiny_model):
+    """Its draft model is the model itself, which guesses right unless the request steers."""
+    with open_engine(tiny_model, ngram=True, draft_model=str(tiny_model)) as engine:
+        engine.speculator.use_model(engine.speculator.model, cost=0.0)
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tiny_model):
+    return Tokenizer(open_checkpoint(tiny_model).metadata)
+
+
+@pytest.fixture
+def poisoned_model(tiny_model, tmp_path):
+    """The embedding of token 400 is NaN."""
+    path = shutil.copy(tiny_model, tmp_path)
+    embeddings = next(each for each in GGUFReader(path, "r+").tensors if each.name == "token_embd.weight")
+    embeddings.data[400] = np.nan
+    return path
+
+
+def test_eight_at_once_match_their_solo_runs(engine):
+    requests = [ask(3 + 6 * index, index, [GREEDY, SEEDED][index % 2], 6 + index) for index in range(8)]
+    for request, together in zip(requests, run(engine, *requests), strict=True):
+        assert len(together.tokens) == request.max_tokens
+        assert_same(together, *run(engine, request))
+
+
+def test_cached_runs_match_cold_ones(engine):
+    first = ask(100, 1, cache_prompt=True)
+    (answer,) = run(engine, first)
+    prompts = [first.prompt + answer.tokens + [1, 2, 3], [*first.prompt[:70], 300, 301], first.prompt[:20]]
+    for prompt, cached in zip(prompts, [111, 70, 19], strict=True):
+        warm, cold = (run(engine, replace(first, prompt=prompt, cache_prompt=reuse))[0] for reuse in (True, False))
+        assert (warm.outputs[0].usage.cached_tokens, cold.last.usage.cached_tokens) == (cached, 0)
+        assert_same(warm, cold)
+
+
+def test_a_full_pool_pauses_and_resumes(engine):
+    requests = [ask(120, seed, replace(SEEDED, repeat_penalty=1.2), 30) for seed in range(4)]
+    pauses = engine.stats().pauses
+    answers = run(engine, *requests)
+    assert engine.stats().pauses > pauses
+    for request, answer in zip(requests, answers, strict=True):
+        assert_same(answer, *run(engine, request))
+
+
+def test_limits_and_stop_tokens(engine):
+    (free,) = run(engine, ask(9))
+    stop = (free.tokens[4],)
+    stopped, ignoring, empty = run(
+        engine,
+        ask(9, stop_tokens=stop),
+        ask(9, sampling=replace(SEEDED, ignore_eos=True), stop_tokens=stop),
+        ask(9, max_tokens=0),
+    )
+    assert (stopped.tokens, stopped.last.finish) == (free.tokens[: free.tokens.index(*stop) + 1], "stop")
+    assert len(ignoring.tokens) == 12 and stop[0] not in ignoring.tokens
+    assert (empty.tokens, empty.last.finish) == ([], "length")
+    (cut,) = run(engine, ask(engine.info.context - 3, max_tokens=None))
+    assert (len(cut.tokens), cut.last.finish) == (3, "length")
+
+
+def test_penalties_follow_from_the_reported_logprobs(engine):
+    request = ask(30, sampling=replace(GREEDY, presence_penalty=0.3, frequency_penalty=0.2, repeat_last_n=40))
+    (answer,) = run(engine, replace(request, max_tokens=40, logprobs=20))
+    history = list(request.prompt)
+    for token, logprobs in zip(answer.tokens, answer.logprobs, strict=True):
+        counts = Counter(history[-40:])
+        scores = {each: value - 0.3 * (each in counts) - 0.2 * counts[each] for each, value in logprobs.top}
+        assert token == max(scores, key=scores.get)
+        assert logprobs.logprob == pytest.approx(dict(logprobs.top)[token], abs=1e-4)
+        history.append(token)
+
+
+def test_prompt_logprobs_match_those_of_generating(engine):
+    request = ask(10, max_tokens=90, cache_prompt=True)
+    (generated,) = run(engine, request)
+    (echoed,) = run(engine, replace(request, prompt=request.prompt + generated.tokens, prompt_logprobs=True))
+    scored = [each.logprob for each in echoed.outputs[0].prompt_logprobs]
+    np.testing.assert_allclose(scored[9:], [each.logprob for each in generated.logprobs], atol=TOLERANCE)
+
+
+def test_a_grammar_binds_its_request_alone(engine, tokenizer):
+    schema = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 2, "maxItems": 3}
+    grammar, ends = json_grammar(schema, tokenizer), tuple(tokenizer.end_of_generation)
+    bound, free, bad = run(
+        engine, ask(5, max_tokens=200, grammar=grammar, stop_tokens=ends), ask(7, max_tokens=40), ask(5, grammar="{")
+    )
+    assert bound.last.finish == "stop" and {*json.loads(tokenizer.decode(bound.tokens[:-1]))} <= {"red", "green"}
+    assert_same(free, *run(engine, ask(7, max_tokens=40)))
+    assert bad.last.bad_request and "grammar" in bad.last.error
+
+
+def test_drafts_change_no_answer(engine, drafting, tokenizer):
+    few = tuple((token, 30.0) for token in (65, 66))  # so that the text repeats itself, and lookup drafts too
+    grammar = gbnf_grammar('root ::= ("AAAAAAA" "B"?)+', tokenizer)
+    requests = [
+        ask(50, 1, GREEDY, 30),
+        ask(50, 2, SEEDED, 30),
+        ask(9, 3, replace(SEEDED, logit_bias=few, frequency_penalty=0.1, repeat_last_n=8), 60),
+        ask(9, 4, replace(SEEDED, logit_bias=few, dry_multiplier=0.02), 60),
+        ask(9, 5, replace(SEEDED, logit_bias=few), 60, grammar=grammar),
+    ]
+    expected = run(engine, *requests)
+    for request, plain in zip(requests, expected, strict=True):
+        (answer,) = run(drafting, request)
+        assert_same(answer, plain)
+        assert answer.last.usage.drafted_tokens > 0
+    assert drafting.stats().drafted_tokens > drafting.stats().accepted_tokens > 40
+    for answer, plain in zip(run(drafting, *requests), expected, strict=True):
+        assert_same(answer, plain)
+
+
+def test_drafts_leave_the_distribution_alone(engine, drafting):
+    """Different seeds on the two sides, so only the statistics can agree."""
+    sampling = replace(SEEDED, top_k=3, top_p=1.0, temperature=2.0, logit_bias=((65, 30.0), (66, 30.0), (67, 30.0)))
+    counts = []
+    for side, each in enumerate((engine, drafting)):
+        requests = [Request(0, [65, 66] * 12, replace(sampling, seed=2 * seed + side), 5) for seed in range(120)]
+        drafted = each.stats().drafted_tokens
+        counts.append(Counter(pair for request in requests for pair in enumerate(run(each, request)[0].tokens)))
+    assert drafting.stats().drafted_tokens > drafted + 100
+    cells = counts[0] + counts[1]
+    assert sum((counts[0][cell] - counts[1][cell]) ** 2 / total for cell, total in cells.items()) < 30  # p = 0.001
+
+
+def test_a_lone_request_is_drafted_alike_however_the_steps_are_timed(tiny_model):
+    request = ask(9, 3, replace(SEEDED, logit_bias=((65, 30.0), (66, 30.0)), temperature=0.3), 80)
+    with open_engine(tiny_model, ngram=True) as engine:
+        (hurried,) = run(engine, request)
+        (unhurried,) = run(engine, request, between=engine.runner.wait)
+    assert hurried.last.usage.accepted_tokens > 0
+    assert [output.tokens for output in hurried.outputs] == [output.tokens for output in unhurried.outputs]
+
+
+@pytest.mark.parametrize("steps", [0, 1, 6])
+def test_cancelling_frees_the_slot_at_once(engine, steps):
+    engine.add(ask(200, max_tokens=200))
+    for _ in range(steps):
+        engine.step()
+    assert engine.cancel(0).prompt_tokens == 200 and engine.cancel(0) is None
+    stats = engine.stats()
+    assert (stats.slots, stats.waiting, stats.pages_in_use) == ([], 0, 0)
+    assert_same(*run(engine, ask(9)), *run(engine, ask(9)))
+
+
+def test_logits_that_are_not_finite_end_one_request(poisoned_model):
+    poisoned = replace(ask(70, cache_prompt=True), prompt=[*ask(70).prompt, 400, 1])
+    sound = ask(70, sampling=replace(SEEDED, logit_bias=((400, -np.inf),)), max_tokens=30, cache_prompt=True)
+    with open_engine(poisoned_model) as engine:
+        failed, neighbour = run(engine, poisoned, replace(sound, cache_salt="neighbour"))
+        assert (failed.tokens, failed.last.finish, failed.last.bad_request) == ([], "error", False)
+        assert "pumice check" in failed.last.error
+        (later,) = run(engine, sound)
+    assert later.last.usage.cached_tokens == 0
+    assert_same(later, neighbour)
+
+
+@pytest.mark.parametrize(
+    ("request_", "cause"),
+    [
+        (ask(0), "empty"),
+        (ask(513), "513 tokens"),
+        (Request(0, [1, 512]), "prompt has a token id"),
+        (ask(3, sampling=Sampling(logit_bias=((-1, 1.0),))), "logit_bias"),
+        (ask(3, sampling=Sampling(temperature=np.nan)), "finite"),
+        (ask(3, sampling=Sampling(logit_bias=tuple((token, -np.inf) for token in range(512)))), "no token"),
+    ],
+)
+def test_bad_requests(engine, request_, cause):
+    (answer,) = run(engine, request_)
+    assert answer.last.finish == "error" and answer.last.bad_request and cause in answer.last.error
+
+
+def test_a_pool_that_cannot_fit_is_refused(tiny_model):
+    with pytest.raises(OutOfDeviceMemoryError, match=r"is needed .* is free; lower -c"):
+        open_engine(tiny_model, context=1 << 32)
+
+
+def test_a_draft_model_needs_the_same_vocabulary(tiny_model, make_model):
+    with pytest.raises(PumiceError, match="vocabulary"):
+        open_engine(tiny_model, draft_model=str(make_model(vocabulary=2048)))

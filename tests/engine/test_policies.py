@@ -1,0 +1,124 @@
+"""The engine's arithmetic: step budgets, pool sizes, penalty windows and draft lengths."""
+
+import random
+from array import array
+from collections import Counter
+
+import pytest
+
+from pumice.engine.pacing import Pace
+from pumice.engine.protocol import Request, Sampling
+from pumice.engine.scheduler import Scheduler
+from pumice.engine.sizing import MIB, pool_pages, usable_memory
+from pumice.engine.speculation import WIDEST_STEP, Speculator
+from pumice.engine.steering import Window, dry_penalties
+from pumice.engine.stream import Stream
+from pumice.errors import OutOfDeviceMemoryError
+
+GIB = 1024 * MIB
+
+
+def device(fixed, per_token, doubling_depth):
+    return lambda position, count: fixed + count * per_token * (1 + (position + count / 2) / doubling_depth)
+
+
+FAST, SLOW = device(0.0022, 1 / 24_000, 25_000), device(0.05, 1 / 200, 6000)
+
+
+@pytest.mark.parametrize("depth", [0, 7000, 100_000])
+def test_slices_keep_streams_flowing_and_stay_clear_of_the_watchdog(depth):
+    for run, decoding, most in [(FAST, 4, 0.05), (FAST, 0, 0.5), (SLOW, 0, 0.5), (SLOW, 4, 0.5)]:
+        count = Pace.measure(run, 2048, 131_072).budget(decoding).slice(depth, 8000, decoding, decoding)
+        seconds = run(depth, max(count, 1))
+        assert seconds <= most and (count == 2048 or seconds > most / 4)
+
+
+def test_a_lone_prompt_is_sliced_alike_whatever_the_clock_said():
+    pace = Pace.measure(SLOW, 2048, 8192)
+    alone, shared = pace.budget(0), Pace.measure(FAST, 2048, 8192)
+    before = shared.budget(1).work
+    for _ in range(5):
+        pace.observe(alone.work, 0.7)
+        shared.observe(before, 0.07)
+    assert pace.budget(0) == alone and shared.budget(1).work < 0.7 * before
+
+
+def test_slices_shrink_when_steps_come_near_the_watchdog():
+    pace = Pace.measure(FAST, 2048, 8192)
+    for _ in range(20):
+        count = pace.budget(0).slice(0, 8000, 0, 0)
+        pace.observe(count, count / 1000)
+    assert count / 1000 < 1
+
+
+@pytest.mark.parametrize(
+    ("device_type", "free", "ram", "context", "tokens"),
+    [
+        ("discrete", 80, 8, 0, 4 * 32768),  # all that the slots can use
+        ("discrete", 8, 64, 0, 16384 - 64),  # leaves 1 GiB
+        ("integrated", 30, 8, 0, 8192 - 64),  # leaves a quarter of the RAM
+        ("discrete", 6, 64, 0, 4032),  # the margin gives way
+        ("discrete", 8, 64, 20_001, 20_032),
+    ],
+)
+def test_pool_size(device_type, free, ram, context, tokens):
+    usable = usable_memory(device_type, free * GIB, ram * GIB)
+    assert pool_pages(context, 4, 32768, 8 * MIB, 5 * GIB, usable) * 64 == tokens
+
+
+def test_out_of_memory_says_what_is_needed_what_is_free_and_what_to_lower():
+    with pytest.raises(OutOfDeviceMemoryError, match=r"9224 MiB is needed .* 8192 MiB is free; lower -c to 24512"):
+        pool_pages(32768, 4, 32768, 8 * MIB, 5 * GIB, (8 * GIB, 7 * GIB))
+    with pytest.raises(OutOfDeviceMemoryError, match="smaller model"):
+        pool_pages(0, 4, 32768, 8 * MIB, 5 * GIB, (4 * GIB, 3 * GIB))
+
+
+@pytest.mark.parametrize("size", [1, 3, 64])
+def test_the_window_counts_what_is_in_it(size):
+    rng, window = random.Random(size), Window(size)
+    tokens = rng.choices(range(9), k=20)
+    for _ in range(60):
+        position = len(tokens) + rng.choice([0, 1])  # the last token may be unread
+        window.move(tokens, position)
+        assert window.counts == Counter(tokens[max(position - size, 0) :])
+        tokens += rng.choices(range(9), k=rng.choice([1, 1, 6]))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "expected"),
+    [
+        ("abcx abcy bcz abc", {}, {"x": -2 * 3.0, "y": -2 * 3.0**2, "z": -2.0}),
+        ("abcx abcy bcz abc", {"dry_penalty_last_n": 8}, {"z": -2.0}),
+        ("abcx abcy bcz abc", {"dry_allowed_length": 4}, {"y": -2.0}),
+        ("a:bcx a:bc", {}, {"x": -2.0}),
+        ("ab: ab", {}, {}),
+        ("a--bcx a--bc", {"dry_sequence_breakers": ("--",)}, {"x": -2 * 3.0}),
+    ],
+)
+def test_dry(text, options, expected):
+    sampling = Sampling(dry_multiplier=2.0, dry_base=3.0, **options)
+    found = dry_penalties(array("i", map(ord, text)), sampling, lambda token: bytes([token]))
+    assert {chr(token): value for token, value in found.items()} == pytest.approx(expected)
+
+
+def drafts_for(texts, token_cost=0.08):
+    """Drafts after the last token of each text, the last thirty of which arrive one by one."""
+    speculator = Speculator(Scheduler(256, 64, 96), 15, token_cost, lookup=True)
+    streams = [Stream(Request(0, list(text[:-30])), 4096) for text in texts]
+    for at in range(-30, 0):
+        foreseen = speculator.needs_last_tokens(streams)
+        for stream, text in zip(streams, texts, strict=True):
+            stream.tokens.append(text[at])
+    drafts = speculator.draft(streams, None)
+    assert foreseen or not drafts
+    return [list(drafts.get(stream, [])) for stream in streams]
+
+
+def test_lookup_drafts_grow_with_success_and_shrink_with_load_and_cost():
+    source, novel = list(range(55_290, 55_390)), list(range(200, 240))
+    assert drafts_for([source + novel]) == [[]]
+    (timid,), (bold,) = drafts_for([source + novel + source[:4]]), drafts_for([source + source[:40]])
+    assert timid == source[4:6] and bold == source[40:55]
+    assert 0 < len(drafts_for([source + source[:40]], token_cost=0.5)[0]) < 15
+    assert sum(map(len, drafts_for([source + source[:40]] * 8))) == WIDEST_STEP - 8
+    assert not any(drafts_for([source + source[:40]] * WIDEST_STEP))
