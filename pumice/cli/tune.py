@@ -49,11 +49,12 @@ def tune(
         for each in verdicts
         if each.winner
     ]
-    save_tuned(path, entries, (tuned_id(each.case.work.ops, each.case.widths) for each in verdicts))
+    settled = [each for each in verdicts if each.winner or not tuner.cut_short]  # a hurried run undoes no earlier gain
+    save_tuned(path, entries, (tuned_id(each.case.work.ops, each.case.widths) for each in settled))
     _print_gains(verdicts)
     print(f"Timed {sum(len(case.seen) for case in cases)} plans. Wrote {len(entries)} rules to {path}")
     if tuner.cut_short:
-        print(f"Time ran out with {len(verdicts)} of {len(cases)} cases decided; more --seconds may find more.")
+        print("There was not time for every candidate; more --seconds may find more.")
 
 
 def _evidence(verdict: Verdict) -> str:

@@ -2,6 +2,8 @@
 
 import logging
 import math
+import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,8 +22,10 @@ log = logging.getLogger(__name__)
 LEAST_GAIN = 0.03
 DUEL_ROUNDS = 5
 SEARCH_SHARE = 0.7  # of the time; the rest verifies the winners and times them again
-RUNNER_UP = 1.3  # a second kernel this close to the best one is tuned too
-BATCH_CANDIDATES = 96  # compiled together, between two looks at the clock
+FIRST_SHARE = 0.15  # of the work, roughly: each kernel as the rules give it
+STEP_SHARE = 0.6  # of the time left for searching, the most that one step may take
+RUNNER_UP = 1.25  # a second kernel this close to the best one is tuned too
+BATCH_CANDIDATES = 6 * (os.cpu_count() or 1)  # compiled together, between two looks at the clock
 MOST_LOGIT_ROWS = 64
 
 
@@ -48,6 +52,9 @@ class Case:
     def promise(self) -> float:
         """Seconds that the best candidate may save for each token."""
         return (self.baseline - min(self.times.values(), default=self.baseline)) * self.calls / self.widths[-1]
+
+
+Proposal = tuple[Case, Candidate | None]  # without a candidate, the rules' own plan
 
 
 @dataclass(frozen=True)
@@ -80,14 +87,14 @@ class Tuner:
     def run(self, cases: Sequence[Case]) -> list[Verdict]:
         """A verdict for each case that there was time for."""
         proposals = [(case, each) for case in cases for each in (None, *first_candidates(case.work.ops[0]))]
-        rounds = step_count() + 1
-        for step in range(rounds):
-            for start in range(0, len(proposals), BATCH_CANDIDATES):
-                if self._in_time(SEARCH_SHARE, SEARCH_SHARE * (step + start / len(proposals)) / rounds):
-                    self._time(proposals[start : start + BATCH_CANDIDATES])
-            proposals = [
-                (case, each) for case in cases for leader in case.leaders() for each in leader.neighbours(step)
-            ]
+        steps = step_count()
+        self._search(proposals, until=SEARCH_SHARE, done=(0, FIRST_SHARE))
+        for step in range(steps):
+            proposals = [(case, each) for case in cases for best in case.leaders() for each in best.neighbours(step)]
+            random.Random(0).shuffle(proposals)  # so that a shortage of time falls on all cases alike
+            left = (SEARCH_SHARE - self._spent()) * (1 if step == steps - 1 else STEP_SHARE)
+            start, end = (FIRST_SHARE + (SEARCH_SHARE - FIRST_SHARE) * at / steps for at in (step, step + 1))
+            self._search(proposals, until=self._spent() + left, done=(start, end))
         timed = sorted((case for case in cases if case.baseline < math.inf), key=lambda case: -case.promise)
         finals = [(case, each) for case in timed for best in self._finalists(case)[:1] for each in (None, best)]
         self._build((case.work.at(case.widths[0]), self._planner(each)) for case, each in finals)
@@ -97,11 +104,20 @@ class Tuner:
             if self._in_time(1, SEARCH_SHARE + (1 - SEARCH_SHARE) * done / len(timed))
         ]
 
-    def _in_time(self, share: float, done: float) -> bool:
-        spent = (time.monotonic() - self._start) / self._seconds
+    def _spent(self) -> float:
+        return (time.monotonic() - self._start) / self._seconds
+
+    def _in_time(self, until: float, done: float) -> bool:
+        """`until` is a share of the time, and `done` a share of the work."""
+        spent = self._spent()
         self._progress(min(1, max(spent, done)))
-        self.cut_short |= spent >= share
-        return spent < share
+        self.cut_short |= spent >= until
+        return spent < until
+
+    def _search(self, proposals: Sequence[Proposal], until: float, done: tuple[float, float]) -> None:
+        for start in range(0, len(proposals), BATCH_CANDIDATES):
+            if self._in_time(until, done[0] + (done[1] - done[0]) * start / len(proposals)):
+                self._time(proposals[start : start + BATCH_CANDIDATES])
 
     def _planner(self, candidate: Candidate | None) -> Planner:
         if candidate is None:
@@ -114,20 +130,20 @@ class Tuner:
             launch.variant for work, planner in trials for launch in work.trace(self._bench, planner)
         )
         if trials:
-            self._bench.warm_up(trials[0][0], 0.15)
+            self._bench.warm_up(trials[0][0], 0.1)
 
-    def _time(self, proposals: Sequence[tuple[Case, Candidate | None]]) -> None:
+    def _time(self, proposals: Sequence[Proposal]) -> None:
         trials = [(case, each, self._planner(each)) for case, each in proposals if each not in case.times]
         trials = [(case, each, planner) for case, each, planner in trials if _follows(planner, case.work, each)]
         self._build((case.work, planner) for case, _, planner in trials)
         for case, candidate, planner in trials:
             plans = _signature(planner, case.work)
-            if plans not in case.seen and self._in_time(SEARCH_SHARE, 0):
+            if plans not in case.seen:
                 case.seen[plans] = _measure(self._bench, case.work, planner, give_up=3 * case.baseline + 1e-4)
             if candidate:
-                case.times[candidate] = case.seen.get(plans, math.inf)
+                case.times[candidate] = case.seen[plans]
             else:
-                case.baseline = case.seen.get(plans, math.inf)
+                case.baseline = case.seen[plans]
 
     def _finalists(self, case: Case) -> list[Candidate]:
         return [each for each in case.ranking()[:2] if case.times[each] < (1 - LEAST_GAIN) * case.baseline]
@@ -154,9 +170,9 @@ def duel(bench: Bench, work: ModelWork, first: Planner, second: Planner) -> tupl
 
 
 def beats(times: Sequence[float], others: Sequence[float]) -> bool:
-    """Faster by a margin, and with no overlap between the samples once each side's one outlier is set aside."""
+    """Faster by a margin, both typically and at best, and with no overlap but for one outlier on each side."""
     apart = sorted(times)[-2] < sorted(others)[1]
-    return apart and statistics.median(times) < (1 - LEAST_GAIN) * statistics.median(others)
+    return apart and all(figure(times) < (1 - LEAST_GAIN) * figure(others) for figure in (statistics.median, min))
 
 
 def confirm_rules(dispatcher: Dispatcher, trace: Callable[[], Iterable[Launch]]) -> None:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -72,8 +72,10 @@ class Bench:
         return self._uploaded[key]
 
     def measure(self, work: "Workload", planner: Planner, give_up: float = np.inf) -> float:
-        """Device seconds for one run. A first run that is slower than `give_up` is not repeated."""
+        """Device seconds for one run. Work that is slower than `give_up` is not timed with care."""
         once = float(self.dispatcher.time([work.trace(self, planner)], runs=1)[0])
+        if once > give_up:  # some drivers finish compiling during the first run
+            once = float(self.dispatcher.time([work.trace(self, planner)], runs=1)[0])
         if once > give_up:
             return once
         repeats = int(np.clip(SAMPLE_SECONDS / max(once, 1e-9), 1, MOST_REPEATS))
@@ -98,7 +100,7 @@ class ProductWork:
     """A fused matmul, one op for each of its segments, with the norms that its kernels cannot absorb."""
 
     ops: tuple[MatMul, ...]
-    label: str = "mul_mat"
+    label: str = field(default="mul_mat", compare=False)
 
     def at(self, width: int) -> "ProductWork":
         return replace(self, ops=tuple(replace(op, n=width) for op in self.ops))

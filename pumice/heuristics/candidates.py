@@ -102,7 +102,10 @@ def save_tuned(path: Path, entries: Sequence[Mapping[str, Any]], retuned: Iterab
         earlier = [entry for entry in yaml.safe_load(path.read_bytes())["rules"] if entry["id"] in kept]
     except (PumiceError, LookupError, TypeError):  # missing or damaged
         earlier = []
-    document = {"version": FORMAT_VERSION, "rules": [*earlier, *entries]}
+    document = {
+        "version": FORMAT_VERSION,
+        "rules": list({entry["id"]: entry for entry in (*earlier, *entries)}.values()),
+    }
     text = yaml.safe_dump(document, sort_keys=False, default_flow_style=None, width=sys.maxsize)
     try:
         write_atomically(path, (HEADER + text).encode())
