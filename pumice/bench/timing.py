@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
-from pumice.engine.engine import Engine
 from pumice.engine.protocol import GREEDY, EngineSettings, Output, Request, Sampling
 from pumice.errors import PumiceError
 from pumice.kernels.ops import PAGE_TOKENS
@@ -61,9 +60,13 @@ class Timer:
     """One engine, sized for all of the workloads, with speculation off."""
 
     def __init__(self, settings: EngineSettings, workloads: Sequence[Workload], sampling: Sampling = GREEDY) -> None:
+        from pumice.engine.engine import Engine  # slow to import, and `bench serve` and `synth` do without
+
         context = max(each.slots * (each.length + 3 * PAGE_TOKENS) for each in workloads)
         slots = max(each.slots for each in workloads)
-        self.engine = Engine(replace(settings, context=context, slots=slots, max_draft=0))
+        widest = max(max(each.slots * each.prompt, each.depth, 1) for each in workloads)
+        batch = min(settings.batch, widest)  # wider steps would only be more kernels to build
+        self.engine = Engine(replace(settings, context=context, slots=slots, batch=batch, max_draft=0))
         self.sampling = sampling
         self._ids = count()
         self._random = random.Random(0)

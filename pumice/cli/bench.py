@@ -22,16 +22,17 @@ from pumice.bench.peer import Peer
 from pumice.bench.shapes import MIXES, SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.bench.timing import Timer, Timing, Workload
-from pumice.cli.model_options import Device, KeyType, Model, Repo, Rules, ValueType, engine_settings
+from pumice.cli.bench_ops import bench_ops
+from pumice.cli.model_options import AsJson, Device, KeyType, Model, Repo, Rules, ValueType, engine_settings
 from pumice.engine.protocol import GREEDY, EngineInfo, EngineSettings, Sampling
 from pumice.errors import PumiceError
 from pumice.models.gguf_writer import write_gguf
 
 log = logging.getLogger(__name__)
 bench = typer.Typer(help="Measure speed, as llama-bench does.")
+bench.command("ops")(bench_ops)
 
 Repeats = Annotated[int, Option("-r", "--repetitions", min=1)]
-AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Sampled = Annotated[bool, Option("--sample", help="Sample with the usual settings and a penalty; else greedily.")]
 Ignored = Annotated[str | None, Option("-fa", "-ngl", hidden=True)]  # habits from llama-bench
 LIST_HELP = "A list such as 1,4,8-16."

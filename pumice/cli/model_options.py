@@ -1,4 +1,4 @@
-"""The options with which `bench` and `perplexity` name a model and set up its engine."""
+"""The options that `bench` and `perplexity` share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -11,6 +11,7 @@ from pumice.errors import PumiceError
 Model = Annotated[str | None, Option("-m", "--model", help="A GGUF file or a safetensors folder.")]
 Repo = Annotated[str | None, Option("-hf", "--hf-repo", help="REPO[:QUANT] on Hugging Face.")]
 Device = Annotated[str | None, Option("-dev", "--device", help="Such as Vulkan0.")]
+AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")]
 Rules = Annotated[list[Path] | None, Option("--rules", help="Kernel rules that override the built-in ones.")]
 KeyType = Annotated[str, Option("-ctk", "--cache-type-k", help="f16, q8_0 or q4_0.")]
 ValueType = Annotated[str, Option("-ctv", "--cache-type-v", help="f16, q8_0 or q4_0.")]
