@@ -119,6 +119,9 @@ IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in
         ("--slots / --no-slots $ENDPOINT_SLOTS", "slots_endpoint", boolean, "/slots (on)"),
         ("--metrics / --no-metrics $ENDPOINT_METRICS", "metrics_endpoint", boolean, "/metrics (on)"),
     ],
+    "Only for pumice cluster": [
+        ("--replicas N", "replicas", whole(1), "default: one for each GPU"),
+    ],
     "Log": [
         ("-v --verbose --log-verbose", "verbose", boolean, "log more, though never a prompt or a key"),
         ("--log-disable", "quiet", boolean, "log errors only"),

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 
 from pumice.engine.process import EngineProcess
+from pumice.errors import PumiceError
 from pumice.server.listener import listen
 from pumice.server.settings import Settings
 
@@ -17,6 +18,8 @@ def on_stop_signal(action: Callable[[], object]) -> None:
 
 
 def run_serve(settings: Settings) -> None:
+    if settings.replicas:
+        raise PumiceError("--replicas is for `pumice cluster`")
     on_stop_signal(lambda: sys.exit(0))
     with listen(settings) as listener:
         process = EngineProcess()
@@ -26,7 +29,8 @@ def run_serve(settings: Settings) -> None:
             launch = Launch(settings, process)
 
             from pumice.server.http import serve
+            from pumice.server.site import Site
 
-            serve(launch, listener, on_stop_signal)
+            serve(Site(launch), settings, listener, on_stop_signal)
         finally:
             process.kill()

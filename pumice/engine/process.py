@@ -86,7 +86,6 @@ class EngineProcess:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.secret = secrets.token_bytes(32)
-        self.started = time.monotonic()
         self.child = subprocess.Popen(
             [sys.executable, "-P", "-c", f"import {__name__} as engine; engine.main()"],
             stdin=subprocess.PIPE,

@@ -1,23 +1,19 @@
-"""The whole HTTP server: the dialects, the status routes and the guard, run until a signal says stop."""
+"""Serves HTTP behind the guard until a signal says stop, and then drains."""
 
 import asyncio
 import contextlib
-import gc
 import logging
 import socket
-import time
 from collections.abc import Callable, Generator
+from typing import Protocol
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from pumice.errors import PumiceError
-from pumice.server.app import create_app
 from pumice.server.guard import Guard
-from pumice.server.launch import Launch
 from pumice.server.listener import url_of
-from pumice.server.metrics import Metrics
-from pumice.server.service import Service
-from pumice.server.status import add_status_routes
+from pumice.server.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -26,23 +22,13 @@ FAREWELL_SECONDS = 0.3  # for the rest to be told that they will not
 KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so that they are the ones to close
 
 
-class Site:
-    """A launch as an ASGI application, which answers 503 until the launch is ready."""
-
-    def __init__(self, launch: Launch) -> None:
-        self._launch, self._metrics = launch, Metrics(launch.client)
-        self._routes = create_app()
-        add_status_routes(self._routes, launch.settings, launch.client, self._metrics)
-        self.app = Guard(self._routes, launch.settings)
+class Backend(Protocol):
+    @property
+    def app(self) -> ASGIApp:
+        """Answers 503 until the backend is ready."""
 
     async def run(self, on_ready: Callable[[], object]) -> None:
-        def publish(service: Service) -> None:
-            service.on_finished.append(self._metrics.observe)
-            self._routes.state.service = service
-            gc.freeze()  # a full collection over the modules and the vocabulary would stall every stream
-            on_ready()
-
-        await self._launch.run(publish)
+        """Runs until it is cancelled, which ends its open requests with an error, or raises PumiceError."""
 
 
 class QuietServer(uvicorn.Server):
@@ -51,10 +37,9 @@ class QuietServer(uvicorn.Server):
         yield  # uvicorn would raise them again after the drain, and the exit status would not be 0
 
 
-def configure(site: Site, launch: Launch) -> uvicorn.Config:
-    settings = launch.settings
+def configure(app: ASGIApp, settings: Settings) -> uvicorn.Config:
     config = uvicorn.Config(
-        site.app,
+        Guard(app, settings),
         interface="asgi3",
         lifespan="off",
         ws="none",
@@ -73,21 +58,20 @@ def configure(site: Site, launch: Launch) -> uvicorn.Config:
     return config
 
 
-def serve(launch: Launch, listener: socket.socket, on_signal: Callable[[Callable[[], object]], None]) -> None:
+def serve(
+    backend: Backend, settings: Settings, listener: socket.socket, on_signal: Callable[[Callable[[], object]], None]
+) -> None:
     """`on_signal` is given the function that begins an orderly stop."""
-    site = Site(launch)
-    config = configure(site, launch)
+    config = configure(backend.app, settings)
 
     def announce() -> None:
-        info, url = launch.client.info, url_of(listener, launch.settings)
-        log.info("%s on %s: %d slots share %d tokens", info.model_name, info.device_name, info.slots, info.pool_tokens)
-        log.info("ready at %s after %.1f s", url, time.monotonic() - launch.process.started)
+        log.info("ready at %s", url_of(listener, settings))
 
     async def run() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         on_signal(lambda: loop.call_soon_threadsafe(stop.set))
         server = QuietServer(config)
-        engine, http = asyncio.create_task(site.run(announce)), asyncio.create_task(server.serve([listener]))
+        engine, http = asyncio.create_task(backend.run(announce)), asyncio.create_task(server.serve([listener]))
         await asyncio.wait([engine, http, asyncio.create_task(stop.wait())], return_when=asyncio.FIRST_COMPLETED)
         on_signal(lambda: None)
         server.should_exit = True

@@ -28,7 +28,8 @@ class Launch:
     def __init__(self, settings: Settings, process: EngineProcess | None = None) -> None:
         self.settings = settings
         self.process = process or EngineProcess()
-        self.client = EngineClient(settings.hang_timeout, ProgressLog())
+        self.progress = ProgressLog()
+        self.client = EngineClient(settings.hang_timeout, self.progress)
         self._found = in_background(self._find_model)
 
     async def run(self, on_ready: Callable[["Service"], None]) -> None:
@@ -122,5 +123,8 @@ class ProgressLog:
 
     def __call__(self, what: str, fraction: float) -> None:
         if what != self.what or (time.monotonic() > self._logged + 1 and fraction >= self.fraction + 0.05):
-            log.info("%s%s", what, f": {fraction:.0%}" if what == self.what else "")
             self.what, self.fraction, self._logged = what, fraction, time.monotonic()
+            log.info("%s", self)
+
+    def __str__(self) -> str:
+        return f"{self.what}: {self.fraction:.0%}" if self.fraction else self.what

@@ -15,6 +15,12 @@ BACKLOG = 2048
 
 
 def listen(settings: Settings) -> socket.socket:
+    listener = bind(settings)
+    log.info("listening on %s", url_of(listener, settings))
+    return listener
+
+
+def bind(settings: Settings) -> socket.socket:
     host = settings.host.strip("[]")
     try:
         if host.endswith(".sock"):

@@ -54,6 +54,8 @@ class Settings:
     slots_endpoint: bool = True
     metrics_endpoint: bool = True
 
+    replicas: int = 0  # for `pumice cluster`; 0 is one for each GPU
+
     # The log.
     log_level: str = "INFO"
     log_file: str | None = None

@@ -1,0 +1,80 @@
+"""`pumice cluster`: on the Ray cluster that RAY_ADDRESS names, or else on a private one with this machine's GPUs."""
+
+import logging
+import os
+import secrets
+import sys
+from dataclasses import replace
+from importlib.util import find_spec
+from unittest import mock
+
+from pumice.cli.serve import on_stop_signal
+from pumice.errors import PumiceError
+from pumice.server.listener import listen
+from pumice.server.settings import Settings
+
+OBJECT_STORE_BYTES = 256 << 20  # it holds only request bodies; Ray's default is 30% of the memory
+PRIVATE = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every platform, this keeps Ray on loopback
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
+}
+
+
+def run_cluster(settings: Settings) -> None:
+    if not find_spec("ray"):
+        raise PumiceError('this needs Ray: pip install "pumice[cluster]"')
+    address = os.environ.get("RAY_ADDRESS")
+    if not address:
+        os.environ.update(PRIVATE)  # Ray reads these when it is imported
+    on_stop_signal(lambda: sys.exit(0))
+    with listen(settings) as listener:
+        import ray
+        import ray.serve
+
+        from pumice.server.cluster.front import APPLICATION, Front
+        from pumice.server.http import serve
+
+        try:
+            join(address) if address else start_private_ray(settings.replicas)
+            gpus = int(ray.cluster_resources().get("GPU", 0))
+            if gpus < max(settings.replicas, 1):
+                raise PumiceError(f"the Ray cluster has only {gpus} GPUs; give each `ray start` its --num-gpus")
+            ray.serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
+            model = settings.model and os.path.abspath(settings.model)
+            settings = replace(settings, model=model, replicas=settings.replicas or gpus)
+            try:
+                serve(Front(settings), settings, listener, on_stop_signal)
+            finally:
+                if address:  # the cluster stays, and its GPUs are free again
+                    ray.serve.delete(APPLICATION)
+        finally:
+            ray.shutdown()
+
+
+def join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except (ConnectionError, ValueError, RuntimeError) as error:
+        raise PumiceError(f"cannot join the Ray cluster at {address}: {error}") from None
+
+
+def start_private_ray(replicas: int) -> None:
+    import ray
+
+    from pumice.server.cluster.replica import local_devices
+
+    # Even with the dashboard and usage statistics off, that process would query cloud providers' metadata addresses.
+    with mock.patch("ray._private.node.Node.start_api_server"):
+        ray.init(
+            "local",
+            num_gpus=replicas or len(local_devices()),
+            num_cpus=1,  # Ray would start an idle worker for each
+            include_dashboard=False,
+            object_store_memory=OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+            log_to_driver=False,
+        )

@@ -1,0 +1,69 @@
+"""What runs on each GPU: the whole server but for its socket and its guard."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+import ray
+from ray import serve
+from starlette.types import Message
+
+from pumice.gpu.adapters import choose_adapter, list_adapters
+from pumice.heuristics import switch_settings
+from pumice.server.launch import Launch
+from pumice.server.settings import Settings
+from pumice.server.site import Site
+
+
+@dataclass(frozen=True)
+class Forwarded:
+    method: str
+    path: str
+    body: bytes
+    prompt: str  # Ray's router looks for an attribute of this name
+
+
+def local_devices() -> list[str]:
+    """This machine's devices of its best kind: an integrated GPU beside discrete ones would only slow them."""
+    adapters = list_adapters(switch_settings().visible_devices)
+    best = choose_adapter(adapters).facts.device_type
+    return [f"Vulkan{each.index}" for each in adapters if each.facts.device_type == best and not each.obstacle]
+
+
+class Replica:
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it
+        logging.getLogger("pumice").setLevel(settings.log_level)
+        logging.getLogger("pumice").addHandler(logging.StreamHandler())
+        devices = local_devices()
+        device = settings.device or devices[int(ray.get_gpu_ids()[0]) % len(devices)]
+        self._launch = Launch(replace(settings, device=device))
+        self._site, ready = Site(self._launch), asyncio.Event()
+        self._running = asyncio.create_task(self._site.run(ready.set))
+        await asyncio.wait([self._running, asyncio.create_task(ready.wait())], return_when=asyncio.FIRST_COMPLETED)
+        await self.check_health()
+
+    async def check_health(self) -> None:
+        """Ray replaces a replica that raises here."""
+        if self._running.done():
+            self._running.result()
+
+    async def ready(self) -> bool:
+        return self._launch.client.ready
+
+    async def metrics(self) -> tuple[str, bytes]:
+        return serve.get_replica_context().replica_id.unique_id, self._site.metrics.text()
+
+    async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message] = asyncio.Queue(1)  # tokens are sent together while this is full
+        incoming.put_nowait({"type": "http.request", "body": request.body})
+        scope = {"type": "http", "method": request.method, "path": request.path, "headers": [], "query_string": b""}
+        answering = asyncio.create_task(self._site.app(scope, incoming.get, outgoing.put))
+        try:
+            while True:
+                yield (message := await outgoing.get())
+                if message["type"] == "http.response.body" and not message.get("more_body"):
+                    return
+        finally:
+            answering.cancel()
