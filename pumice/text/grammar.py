@@ -15,7 +15,10 @@ from pumice.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
 _GAP = r"/[ \n]{1,4}/?"
-_JSON_BLANKS = r"[ \t\r\n]{1,40}"  # bounded, or a model could write whitespace for ever
+_JSON_OPTIONS = {
+    "whitespace_pattern": r"[ \t\r\n]{1,40}",  # bounded, or a model could write whitespace for ever
+    "json_allow_general_unicode_escapes": True,  # or a model that begins \u00e9 must end it as a control character
+}
 _ANY_TEXT = "/(?s:.*)/"
 
 
@@ -150,9 +153,11 @@ class _Lark:
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
         """With a root, the schema is part of a tool's parameters: keywords that cannot be enforced are passed over."""
         if not isinstance(schema, Mapping):
+            if root is None and schema is not True:
+                raise PumiceError("the JSON schema must be an object")
             schema = {}
         shared = {key: root[key] for key in ("$defs", "definitions") if key in root} if root else {}
-        options = {"whitespace_pattern": _JSON_BLANKS, "lenient": root is not None, "coerce_one_of": root is not None}
+        options = {**_JSON_OPTIONS, "lenient": root is not None, "coerce_one_of": root is not None}
         return self.rule("%json " + json.dumps({**closed({**shared, **schema}), "x-guidance": options}))
 
     def _is_control(self, part: str) -> bool:

@@ -1,4 +1,4 @@
-"""Turns a request's messages into the shape that a template accepts, losing none of their text."""
+"""Turns a request's messages into the shape that a template accepts."""
 
 import hashlib
 import json
@@ -52,10 +52,12 @@ def fit(messages: list[Message], template: Template, tools: list[Message]) -> li
     elif template.calls.one_per_turn:
         messages = _one_call_per_turn(messages)
     for message in messages:
-        _fit_calls(message, template)
         if "reasoning_content" in message:
             _fit_reasoning(message, template)
-    return _fit_roles(messages, template)
+    messages = _fit_roles(messages, template)
+    for message in messages:
+        _fit_calls(message, template)
+    return messages
 
 
 def _text_of(content: object, where: str) -> str:
@@ -165,6 +167,8 @@ def _short_id(call_id: str) -> str:
 def _fit_calls(message: Message, template: Template) -> None:
     if template.calls.short_ids and "tool_call_id" in message:
         message["tool_call_id"] = _short_id(message["tool_call_id"])
+    if template.null_before_calls and "tool_calls" in message:
+        message["content"] = None
     for call in message.get("tool_calls", ()):
         if template.calls.short_ids:
             call["id"] = _short_id(call["id"])

@@ -125,10 +125,11 @@ class ReplyParser:
     def _read_channels(self, thinking: ThinkingFormat) -> Reader[None]:
         """A turn is a row of messages, and each one's header names a channel and perhaps a tool."""
         scan, end = self._scan, thinking.close[:1]
+        answer_end = () if self._expected.structured else end
         if self._expected.start == "thinking":
             yield from self._read_reasoning(thinking)
         elif self._expected.start == "answer":
-            yield from scan.until(end, self._content)
+            yield from scan.until(answer_end, self._content)
         while True:
             parts: list[str] = []
             has_body = yield from scan.until(thinking.open[-1:], parts.append)
@@ -145,7 +146,7 @@ class ReplyParser:
             elif thinking.sign in header:
                 yield from self._read_reasoning(thinking)
             else:
-                yield from scan.until(end, self._content)
+                yield from scan.until(answer_end, self._content)
 
     def _read_calls(self, calls: CallFormat) -> Reader[bool]:
         """Reads the calls that come next. Text that only looked like one is left unread."""

@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 from pumice.errors import PumiceError
@@ -51,7 +52,6 @@ class Template:
         self.source = source
         self._variables = {"bos_token": vocabulary.bos_text, "eos_token": vocabulary.eos_text, "enable_thinking": True}
         own_calls = detect_calls(source)
-        self.calls = own_calls or HERMES
         self.thinking = detect_thinking(source)
 
         user, system = {"role": "user", "content": "1st-probe"}, {"role": "system", "content": "2nd-probe"}
@@ -67,18 +67,20 @@ class Template:
 
         function = {"name": "probe", "description": "4th-probe", "parameters": {"type": "object", "properties": {}}}
         tools = [{"type": "function", "function": function}]
-        self.lists_tools = own_calls is not None and "4th-probe" in self._try([user], tools)
 
-        def shows_call(arguments: object) -> bool:
+        def shows_call(arguments: object, content: str | None) -> bool:
             call = {"id": "123456789", "type": "function", "function": {"name": "probe", "arguments": arguments}}
             result = {"role": "tool", "tool_call_id": "123456789", "name": "probe", "content": "6th-probe"}
-            text = self._try([user, {"role": "assistant", "content": "", "tool_calls": [call]}, result], tools)
+            text = self._try([user, {"role": "assistant", "content": content, "tool_calls": [call]}, result], tools)
             return "5th-probe" in text and "6th-probe" in text and "{'key'" not in text
 
-        self.object_arguments = own_calls is not None and shows_call({"key": "5th-probe"})
-        self.shows_calls = self.object_arguments or (own_calls is not None and shows_call('{"key": "5th-probe"}'))
-        if not self.shows_calls:
-            self.calls, self.lists_tools = HERMES, False
+        shapes = product(({"key": "5th-probe"}, '{"key": "5th-probe"}'), ("", None)) if own_calls else ()
+        shape = next((shape for shape in shapes if shows_call(*shape)), None)
+        self.shows_calls = shape is not None  # if not, calls and results are written into the messages' text
+        self.calls = own_calls if own_calls and shape else HERMES
+        self.object_arguments = shape is not None and isinstance(shape[0], dict)
+        self.null_before_calls = shape is not None and shape[1] is None  # calls are shown only if content is null
+        self.lists_tools = self.shows_calls and "4th-probe" in self._try([user], tools)
 
     def render(
         self,
