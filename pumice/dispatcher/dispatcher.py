@@ -20,12 +20,14 @@ from pumice.errors import DeviceLostError, OutOfDeviceMemoryError, PumiceError
 from pumice.gpu.adapters import choose_adapter, list_adapters
 from pumice.gpu.commands import Commands, Stopwatch
 from pumice.gpu.device import Gpu
-from pumice.gpu.memory import LARGEST_BUFFER, MIB, MemoryPolicy
+from pumice.gpu.memory import LARGEST_BUFFER, MIB, Buffer, MemoryPolicy
 from pumice.gpu.pipelines import Pipeline
 from pumice.gpu.transfer import Transfer
 from pumice.heuristics import Overrides, SwitchSettings, load_overrides, switch_settings, switch_warnings
 from pumice.heuristics.report import substitutions
 from pumice.kernels.binaries import load_binary
+from pumice.kernels.codebooks import codebook
+from pumice.kernels.formats import codebook_bytes
 from pumice.kernels.ops import Op
 
 log = logging.getLogger(__name__)
@@ -58,6 +60,7 @@ class Dispatcher:
         self.transfer = Transfer(self.gpu, 8 * MIB)
         self._commands = Commands(self.gpu)
         self._pipelines: dict[Any, Pipeline | PumiceError] = {}
+        self._codebooks: dict[str, Buffer] = {}
         self._learnt = False
         self._substitutions: set[str] = set()
         self.facts: DeviceFacts = replace(adapter.facts, fragment_order=fragment_order_holds(self.gpu, self.transfer))
@@ -78,6 +81,13 @@ class Dispatcher:
 
     def close(self) -> None:
         self.gpu.close()
+
+    def codebook(self, type: str) -> Buffer | None:
+        """The table that tiles of this type point to, if it has one."""
+        if codebook_bytes(type) and type not in self._codebooks:
+            self._codebooks[type] = self.gpu.memory.allocate(codebook_bytes(type))
+            self.transfer.write(self._codebooks[type], codebook(type))
+        return self._codebooks.get(type)
 
     def build(self, variants: Iterable[Variant], progress: Progress = lambda _: None) -> None:
         """Compiles the pipelines that are still missing, in threads."""

@@ -44,11 +44,12 @@ class _Piece:
     def staged_size(self) -> int:
         return round_up(self.size + 4, 16)  # unaligned loads read one word further
 
-    def launch(self, planner: Planner, staged: Buffer) -> Launch:
+    def launch(self, dispatcher: "Dispatcher", staged: Buffer) -> Launch:
         repack, source = self.repack, self.repack.source
         tile_bytes = tile_layout(source.type, source.depth)["tile_bytes"]
         arguments = {
             "source": staged,
+            "codebook": dispatcher.codebook(source.type),
             "target": repack.target.part(self.first_tile * repack.tile_stride * tile_bytes),
             "first_row": repack.first_row + self.first_tile * TILE_ROWS - self.source_rows.start,
             "rows": len(self.source_rows),
@@ -58,7 +59,7 @@ class _Piece:
             "head_size": source.head_size,
             "rotary_size": source.rotary_size,
         }
-        return Launch(repack_variant(planner, source), (self.tiles,), arguments, overlaps=True)
+        return Launch(repack_variant(dispatcher.planner, source), (self.tiles,), arguments, overlaps=True)
 
 
 def repack_variant(planner: Planner, source: Rows) -> Variant:
@@ -111,7 +112,7 @@ def upload(dispatcher: "Dispatcher", layout: WeightLayout, progress: Callable[[f
                     start, read_into = piece.source_rows.start * piece.row_bytes, piece.repack.source.read_into
                     for at in range(0, piece.size, READ_BYTES):
                         reads.append(readers.submit(read_into, view[at : at + READ_BYTES], start + at))
-                    launches.append(piece.launch(dispatcher.planner, blocks.part(used)))
+                    launches.append(piece.launch(dispatcher, blocks.part(used)))
                     used += piece.staged_size
                 with commands:
                     dispatcher.encode(commands, launches)

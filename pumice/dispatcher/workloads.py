@@ -64,6 +64,14 @@ class Bench:
         self._next = start + round_up(size, ALIGNMENT)
         return self._pool.part(start, size)
 
+    def weights(self, type: str, rows: int, depth: int) -> Buffer:
+        """Cold tiles, of which the first says where the format's codebook is."""
+        layout = tile_layout(type, depth)
+        tiles = self.cold(ceil_div(rows, TILE_ROWS) * layout["tile_bytes"])
+        if table := self.dispatcher.codebook(type):
+            self.dispatcher.transfer.write(tiles.part(layout["address_at"]), np.array([table.address], np.uint64))
+        return tiles
+
     def words(self, values: Iterable[int]) -> Buffer:
         array = np.fromiter(values, np.uint32)
         if (key := array.tobytes()) not in self._uploaded:
@@ -109,8 +117,7 @@ class ProductWork:
         columns, depth, epilogue = self.ops[0].n, self.ops[0].k, self.ops[0].epilogue
         segments, rows = [], 0
         for op in self.ops:
-            size = ceil_div(op.m, TILE_ROWS) * tile_layout(op.type, depth)["tile_bytes"]
-            segments.append(Segment(op.type, rows, op.m, bench.cold(size)))
+            segments.append(Segment(op.type, rows, op.m, bench.weights(op.type, op.m, depth)))
             rows += op.m
         matrix = Matrix(tuple(segments), rows, depth, interleaved=epilogue == "gated")
         ops, product = Ops(planner, bench.scratch, columns), Product(planner, matrix, columns, epilogue, self.label)

@@ -1,7 +1,7 @@
 """The matmul kernels. A workgroup computes `tile_rows` by `tile_columns` results."""
 
 from pumice.device_facts import DeviceFacts
-from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
+from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, codebook_bytes
 from pumice.kernels.kernel import Constants, Kernel, ceil_div, require, round_up
 from pumice.kernels.ops import MatMul
 
@@ -17,7 +17,7 @@ def _whole_tiles(op: MatMul, constants: Constants, name: str) -> None:
         constants[name] = round_up(constants[name], 2 * TILE_ROWS)
 
 
-def _even_columns(op: MatMul, constants: Constants, unit: int) -> None:
+def even_columns(op: MatMul, constants: Constants, unit: int) -> None:
     """Narrows the tile so that the batch fills its last one about as well as the others."""
     require(0 < constants["tile_columns"] <= MAX_TILE_COLUMNS, f"tile_columns is not in 1..{MAX_TILE_COLUMNS}")
     tiles = ceil_div(op.n, constants["tile_columns"])
@@ -39,10 +39,10 @@ def _fit_teams(op: MatMul, constants: Constants, column_unit: int, parts_per_tea
     require(workgroup > 0 and workgroup % 32 == 0, f"workgroup {workgroup} is not a multiple of 32")
     require(constants["ahead"] > 0, "ahead is not at least 1")
     _whole_tiles(op, constants, "tile_rows")
-    _even_columns(op, constants, column_unit)
+    even_columns(op, constants, column_unit)
     constants["ahead"] = min(constants["ahead"], ceil_div(ceil_div(op.k, STEP_COLUMNS), workgroup // 32))
     sums = workgroup // 32 * parts_per_team * constants["tile_rows"] * constants["tile_columns"]
-    return int(4 * sums + 32 * constants["tile_columns"] + 12 * workgroup)
+    return int(4 * sums + 32 * constants["tile_columns"] + 12 * workgroup + codebook_bytes(op.type))
 
 
 def _fit_matvec(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
@@ -64,17 +64,18 @@ def _fit_fragments_matvec(device: DeviceFacts, op: MatMul, constants: Constants)
 def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
     asked = constants["subgroup_rows"]
     _whole_tiles(op, constants, "subgroup_rows")
+    require(asked <= 128, "subgroup_rows is past 128")
     constants["tile_rows"] = constants["tile_rows"] * constants["subgroup_rows"] // asked
     row_subgroups, spare_rows = divmod(constants["tile_rows"], constants["subgroup_rows"])
     require(row_subgroups > 0 and not spare_rows, "tile_rows is not a multiple of subgroup_rows")
     column_subgroups, spare_threads = divmod(constants["workgroup"], 32 * row_subgroups)
     require(column_subgroups > 0 and not spare_threads, "the workgroup does not divide among the tile's rows")
     require(constants["ahead"] > 0, "ahead is not at least 1")
-    _even_columns(op, constants, 8 * column_subgroups)
+    even_columns(op, constants, 8 * column_subgroups)
     steps = ceil_div(op.k, STEP_COLUMNS)
     constants["ahead"] = max(ahead for ahead in range(1, constants["ahead"] + 1) if steps % ahead == 0)
     choose_splits(device, op, constants)
-    return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2)
+    return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2 + codebook_bytes(op.type))
 
 
 _MATVEC = {"workgroup": 64, "tile_rows": 16, "tile_columns": 8, "ahead": 2, "reduction": "subgroup"}

@@ -30,8 +30,12 @@ def random_weights(rng: np.random.Generator, type: str, rows: int, depth: int) -
         return np.ascontiguousarray(stored).view(np.uint8)
     blocks = rng.integers(0, 256, (rows, depth // format.block_columns, format.block_bytes), np.uint8)
     for offset in format.half_fields:
-        scales = (rng.uniform(-1, 1, blocks.shape[:2]) * sizes).astype(np.float16)
-        blocks[..., offset : offset + 2] = scales[..., None].view(np.uint8)
+        scales = (rng.uniform(-1, 1, blocks.shape[:2]) * sizes).astype(np.float16)[..., None]
+        blocks[..., offset : offset + 2] = scales.view(np.uint8)
+    if type == "iq1_m":  # its scale lies in the top nibbles of its last four 16-bit words
+        blocks[..., -7::2] = blocks[..., -7::2] & 15 | (scales.view(np.uint16) >> np.arange(0, 16, 4) & 15) << 4
+    if type == "mxfp4":
+        blocks[..., 0] = 128 + np.log2(sizes) - rng.integers(0, 4, blocks.shape[:2])
     return blocks.reshape(rows, -1)
 
 

@@ -7,7 +7,7 @@ from pumice.dispatcher.checks import CHECKS
 from pumice.dispatcher.checks.trial import excess
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.matmul import EPILOGUES, FORMS
-from pumice.kernels.formats import tile_layout
+from pumice.kernels.formats import FORMATS, tile_layout
 from pumice.kernels.ops import MatMul
 
 SMALL = {
@@ -16,7 +16,7 @@ SMALL = {
     "matvec_fragments": {"workgroup": 64, "tile_rows": 16, "tile_columns": 8, "ahead": 1},
     "matmul_fragments": {"workgroup": 64, "tile_rows": 32, "tile_columns": 8, "subgroup_rows": 16, "ahead": 1},
 }
-TYPES = ["f32", "f16", "bf16", "q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"]
+TYPES = list(FORMATS)
 HEADS = {"head_size": 32, "kv_heads": 1, "group": 3, "key_bits": 16, "value_bits": 16}
 
 
@@ -29,7 +29,7 @@ def error(dispatcher, kernel, op, **implied):
 
 def ragged_depth(type):
     """Not a multiple of the teams' steps; and for small blocks, not of a step either."""
-    return 768 if type.endswith("_k") else 288 if type.startswith("q") else 291
+    return {256: 768, 32: 288, 1: 291}[FORMATS[type].block_columns]
 
 
 @pytest.mark.parametrize(

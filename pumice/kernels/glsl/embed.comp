@@ -13,6 +13,7 @@ layout(push_constant) uniform Arguments {
 };
 
 void main() {
+    begin_weights(weights);
     const uint group = gl_WorkGroupID.x * WORKGROUP + THREAD, column = gl_WorkGroupID.y, entry = tokens.at[column];
     const uint row = (int(entry) < 0 ? last_sampled.at[~entry] : entry) - first_row;
     if (row >= rows || group >= STEPS * 4) return;

@@ -5,6 +5,9 @@
 // What sums of these weights must be multiplied by, besides the gain.
 float half_weight_unit() { return QUANTISED ? 16777216.0 : 1.0; }
 
+// The second row's nibbles are not shifted down: they read as 16 times their value, and its scale makes up for that.
+const bool PLAIN_NIBBLES = HAS_CODEBOOK ? false : QUANT_BITS == 4;
+
 struct HalfScaling {
     f16vec2 scales, offsets;  // of the two rows
 };
@@ -16,9 +19,10 @@ HalfScaling half_scaling(Cell cell, uint lane) {
         const f16vec2 codes = unpackFloat2x16(scale_codes(cell, lane) | 0x64006400);
         scales = (codes - unpackFloat2x16(0x64006400 + SCALE_ZERO * 0x00010001)) * unpackFloat2x16(cell.supers.x);
     }
-    if (!HAS_MINIMUM) return HalfScaling(scales, scales * unpackFloat2x16(ZERO * 0x00010001));
+    const f16vec2 per_bit = PLAIN_NIBBLES ? scales * f16vec2(1, 1.0 / 16) : scales;
+    if (!HAS_MINIMUM) return HalfScaling(per_bit, scales * unpackFloat2x16(ZERO * 0x00010001));
     const uint counts = HAS_SUPERS ? minimum_codes(cell, lane) : 0x00010001;
-    return HalfScaling(scales, unpackFloat2x16(counts) * unpackFloat2x16(cell.supers.y));
+    return HalfScaling(per_bit, unpackFloat2x16(counts) * unpackFloat2x16(cell.supers.y));
 }
 
 // A quad's weights in column order, as two words of two halves.
@@ -32,7 +36,22 @@ uvec2 half_weights(Cell cell, HalfScaling scaling, uint row, uint quad) {
         return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
     }
     const uint bytes = quants(cell, row, quad);
+    const bool paired = HAS_CODEBOOK ? QUANT_BITS == 4 : false;
+    uvec2 pairs = paired ? paired_entries(cell, row, quad) : uvec2(bytes, bytes >> 8) & 0x00ff00ff;
+    if (PLAIN_NIBBLES) pairs = uvec2(cell.chunks[0][quad], cell.chunks[0][quad] >> 8) & 0x000f000fu << 4 * row;
     const f16vec2 scale = f16vec2(scaling.scales[row]), offset = f16vec2(-scaling.offsets[row]);
-    return uvec2(packFloat2x16(fma(unpackFloat2x16(bytes & 0x00ff00ff), scale, offset)),
-                 packFloat2x16(fma(unpackFloat2x16(bytes >> 8 & 0x00ff00ff), scale, offset)));
+    if (SCALING == ODD_NIBBLE) {
+        // These weights are small beside ZERO, so a device that rounds within its multiply-add would spoil them.
+        const f16vec2 zero = unpackFloat2x16(ZERO * 0x00010001);
+        return uvec2(packFloat2x16((unpackFloat2x16(pairs.x) - zero) * scale),
+                     packFloat2x16((unpackFloat2x16(pairs.y) - zero) * scale));
+    }
+    return uvec2(packFloat2x16(fma(unpackFloat2x16(pairs.x), scale, offset)),
+                 packFloat2x16(fma(unpackFloat2x16(pairs.y), scale, offset)));
+}
+
+// Eight of a row's weights: its first two quads, or its last two.
+uvec4 half_chunk(Cell cell, uint lane, uint row, uint side) {
+    const HalfScaling scaling = half_scaling(cell, lane);
+    return uvec4(half_weights(cell, scaling, row, side * 2), half_weights(cell, scaling, row, side * 2 + 1));
 }

@@ -61,31 +61,51 @@ void multiply_stage(uint stage_at) {
     }
 }
 
-vec2 pair_of(uint tile, uint octet, uint side) {
-    return vec2(sums[tile * OCTETS + octet][side], sums[tile * OCTETS + octet][side + 2]);
+vec2 pair_of(uint tile, uint own) {
+    return vec2(sums[tile * OCTETS + own / 2][own % 2], sums[tile * OCTETS + own / 2][own % 2 + 2]);
+}
+
+uint own_row(uint tile) { return (first_tile() + tile) * 16 + THREAD % 32 / 4 * 2; }
+
+// A lane has two columns of each octet.
+uint own_column(uint own) { return gl_WorkGroupID.x * TILE_COLUMNS + (first_octet() + own / 2) * 8 + THREAD % 4 * 2 + own % 2; }
+
+const uint OUTPUT_TILES = TILES / TILES_PER_OUTPUT;
+const uint BATCH_COLUMNS = 16 / TILES;
+
+void emit_sums() {
+    vec2 gains[TILES];
+    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), THREAD % 32) * (half_weight_unit() * HALF_HEADROOM);
+    UNROLL(batch, CEIL_DIV(2 * OCTETS, BATCH_COLUMNS)) {
+        Extras extras[BATCH_COLUMNS * OUTPUT_TILES];
+        UNROLL(i, BATCH_COLUMNS * OUTPUT_TILES) {
+            extras[i] = extras_to_emit(own_row(i % OUTPUT_TILES * TILES_PER_OUTPUT), own_column(batch * BATCH_COLUMNS + i / OUTPUT_TILES));
+        }
+        UNROLL(i, BATCH_COLUMNS * OUTPUT_TILES) {
+            const uint own = batch * BATCH_COLUMNS + i / OUTPUT_TILES;
+            const uint tile = i % OUTPUT_TILES * TILES_PER_OUTPUT, up_tile = tile + TILES_PER_OUTPUT - 1;
+            if (own < 2 * OCTETS) {
+                emit_pair(own_row(tile), own_column(own), pair_of(tile, own) * gains[tile], pair_of(up_tile, own) * gains[up_tile], extras[i]);
+            }
+        }
+    }
 }
 
 void main() {
-    const uint lane = THREAD % 32;
     const uvec2 steps = split_steps(STEPS, AHEAD);
     UNROLL(i, TILES * OCTETS) sums[i] = Sums(0);
     load_stage(min(steps.x, STEPS - AHEAD));
+    begin_weights(weights);
     uint stage_at = 0;
     [[dont_unroll]] for (uint step = steps.x; step < steps.y; step += AHEAD) {
         UNROLL(i, THREAD_CHUNKS) if (stages_chunk(i)) staged[stage_at + i * WORKGROUP + THREAD] = next_inputs[i];
         UNROLL(i, AHEAD * TILES) cells[i] = next_cells[i];
-        barrier();
+        // Before the barrier, where the compiler cannot put the loads off until they are nearly due.
         load_stage(min(step + AHEAD, steps.y - AHEAD));
+        barrier();
         multiply_stage(stage_at);
         stage_at = STAGE_CHUNKS - stage_at;
     }
 
-    vec2 gains[TILES];
-    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane) * (half_weight_unit() * HALF_HEADROOM);
-    UNROLL(octet, OCTETS) UNROLL(side, 2) UNROLL(output_tile, TILES / TILES_PER_OUTPUT) {
-        const uint tile = output_tile * TILES_PER_OUTPUT, up_tile = tile + TILES_PER_OUTPUT - 1;
-        const uint column = gl_WorkGroupID.x * TILE_COLUMNS + (first_octet() + octet) * 8 + lane % 4 * 2 + side;
-        emit_pair((first_tile() + tile) * 16 + lane / 4 * 2, column,
-                  pair_of(tile, octet, side) * gains[tile], pair_of(up_tile, octet, side) * gains[up_tile]);
-    }
+    emit_sums();
 }

@@ -53,6 +53,7 @@ void main() {
     vec2 gains[TILES];
     UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane);
     const Extras extras = begin_epilogue();
+    begin_weights(weights);
 
     UNROLL(i, TILES * TILE_COLUMNS) sums[i] = vec2(0);
     [[dont_unroll]] for (uint first = 0; first < TEAM_STEPS; first += AHEAD) {

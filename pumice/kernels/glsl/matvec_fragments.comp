@@ -50,6 +50,7 @@ void main() {
     vec2 gains[TILES];
     UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane);
     const Extras extras = begin_epilogue();
+    begin_weights(weights);
 
     UNROLL(i, TILES * OCTETS) sums[i] = Sums(0);
     const uint last_batch = (TEAM_STEPS - 1) / AHEAD * AHEAD;

@@ -6,6 +6,7 @@
 layout(push_constant) uniform Arguments {
     ReadWords source;
     Chunks target;
+    ReadChunks codebook;
     uint first_row;  // of the first tile, among the source's rows
     uint rows, depth, row_bytes;
     uint tile_stride;             // 2 where another matrix's tiles lie between these
@@ -32,10 +33,10 @@ vec2 half_factors(uint tile_row, uint column) {
 }
 
 // Scales are brought to just under this power of two, so that times their largest code they still fit fp16.
-const int SCALE_CEILING = HAS_SUPERS ? 9 : 15;
+const int SCALE_CEILING = SCALING == ODD_NIBBLE ? 11 : HAS_SUPERS ? 9 : 15;
 
 int row_exponent(uint tile_row) {
-    return largest_scale[tile_row] == 0 ? 0 : SCALE_CEILING + 126 - int(largest_scale[tile_row] >> 23);
+    return largest_scale[tile_row] == 0 ? 0 : min(SCALE_CEILING + 126 - int(largest_scale[tile_row] >> 23), 126);
 }
 
 void find_largest_scales() {
@@ -72,6 +73,16 @@ void write_quants(uint tile, uint step, uint lane) {
         const uint tile_row = lane / 4 * 2 + row, column = step * 64 + lane % 4 * 16 + quad * 4;
         const uint in_order = present(tile_row, column) ? block_quants(row_start(tile_row), column) : 0;
         const uint bytes = in_order & 0xff0000ff | in_order >> 8 & 0xff00 | in_order << 8 & 0xff0000;
+        if (HAS_CODEBOOK) {
+            const uint index = present(tile_row, column) ? block_index(row_start(tile_row), column) : 0;
+            const uint signs = bytes << bit_shift(row, quad), octet_index = index << 16 * row + quad / 2 * 8;
+            const uint pairs = in_order | in_order >> 4;
+            if (QUANT_BITS == 4) chunks[0][row * 2 + quad / 2] |= (pairs & 255 | pairs >> 8 & 0xff00) << quad % 2 * 16;
+            if (QUANT_BITS == 3) crumbs[row] |= index << 8 * quad;
+            if (QUANT_BITS == 2) crumbs |= uvec2(octet_index, signs);
+            bits |= QUANT_BITS == 1 ? octet_index : signs;
+            continue;
+        }
         if (QUANT_BITS == 8) chunks[row][quad] = bytes;
         if (HAS_NIBBLES) chunks[0][quad] |= (bytes & 0x0f0f0f0f) << 4 * row;
         if (HAS_CRUMBS) crumbs[quad / 2] |= (bytes >> (HAS_NIBBLES ? 4 : 0) & 0x03030303) << crumb_shift(row, quad);
@@ -80,6 +91,26 @@ void write_quants(uint tile, uint step, uint lane) {
     UNROLL(chunk, CELL_CHUNKS) target.at[tile * (TILE_BYTES / 16) + chunk_index(step, chunk, lane)] = chunks[chunk];
     if (HAS_CRUMBS) WordPairs(target).at[tile * (TILE_BYTES / 8) + crumbs_index(step, lane)] = crumbs;
     if (HAS_BITS) Words(target).at[tile * (TILE_BYTES / 4) + bits_index(step, lane)] = bits;
+}
+
+// One of the `width` words that a step has in a plane of narrow fields.
+uint narrow_fields(bool highs, uint width, uint step, uint word) {
+    uint fields = 0;
+    for (uint shift = 0; shift < 32; shift += width) {
+        const uint field = (word * 32 + shift) / width, tile_row = field / 4 * 2 + field % 2;
+        const uint row = row_start(tile_row), column = step * 64 + field / 2 % 2 * 32;
+        if (present(tile_row, column)) fields |= (highs ? block_highs(row, column) : block_codes(row, column)) << shift;
+    }
+    return fields;
+}
+
+void write_codebook_fields(uint tile, uint step, uint lane) {
+    const uint at = tile * (TILE_BYTES / 4) + lane;
+    if (lane < HIGH_BITS) Words(target).at[at + highs_index(step, 0)] = narrow_fields(true, HIGH_BITS, step, lane);
+    if (SCALING == ODD_NIBBLE && lane < SCALE_BITS) {
+        Words(target).at[at + scales_index(step, 0)] = narrow_fields(false, SCALE_BITS, step, lane);
+    }
+    if (step + lane == 0) Addresses(target).at[tile * (TILE_BYTES / 8) + CODEBOOK_INDEX] = codebook;
 }
 
 // For this lane and the next.
@@ -95,7 +126,7 @@ void write_scales(uint tile, uint step, uint lane) {
         if (HAS_SUPERS && present(tile_row, column)) codes |= block_codes(row_start(tile_row), column) << 16 * row;
     }
     const uvec2 halves = uvec2(packHalf2x16(scales), packHalf2x16(minimums));
-    Words(target).at[first_word + scales_index(step, lane)] = HAS_SUPERS ? codes : halves.x;
+    if (SCALING != ODD_NIBBLE) Words(target).at[first_word + scales_index(step, lane)] = HAS_SUPERS ? codes : halves.x;
     if (SCALING == HALF_MINIMUM) Words(target).at[first_word + minimums_index(step, lane)] = halves.y;
     if (HAS_SUPERS && column % 256 == 0) {
         if (HAS_MINIMUM) WordPairs(target).at[tile * (TILE_BYTES / 8) + supers_index(step, lane)] = halves;
@@ -115,5 +146,6 @@ void main() {
         if (!QUANTISED) write_floats(tile, step, lane);
         if (QUANTISED) write_quants(tile, step, lane);
         if (QUANTISED && lane % 2 == 0) write_scales(tile, step, lane);
+        if (HAS_CODEBOOK) write_codebook_fields(tile, step, lane);
     }
 }

@@ -7,9 +7,11 @@
 // Within a tile each plane lists its steps, and within a step its lanes. A weight is
 // ((quant - ZERO) * scale - minimum) * gain. Gains are powers of two, one per row, which bring the row's
 // fp16 scales to the top of their range without rounding them.
+//
+// The planes of a codebook format hold indices and signs, which codebooks.glsl turns into 8-bit quants.
 
 layout(constant_id = 10) const uint STEPS = 1;       // K / 64
-layout(constant_id = 11) const uint QUANT_BITS = 4;  // 2 to 6: a sum of the three planes below. 8. 16, 32: floats
+layout(constant_id = 11) const uint QUANT_BITS = 4;  // 1 to 6: a sum of the three planes below. 8. 16, 32: floats
 layout(constant_id = 12) const uint SCALING = 0;
 layout(constant_id = 13) const uint ZERO = 0;
 layout(constant_id = 14) const bool BFLOAT = false;
@@ -22,6 +24,13 @@ layout(constant_id = 18) const uint SUPERS_AT = 0;
 layout(constant_id = 19) const uint GAINS_AT = 0;
 layout(constant_id = 20) const uint TILE_BYTES = 0;
 
+// Codebook formats have planes of narrow fields, one field for each row and 32 columns.
+layout(constant_id = 21) const uint CODEBOOK_WORDS = 0;
+layout(constant_id = 22) const uint SCALE_BITS = 16;  // in a field of the scales plane; with 0, the highs have the scale
+layout(constant_id = 23) const uint HIGH_BITS = 0;    // in a field of the plane with the indices' bits past the eighth
+layout(constant_id = 24) const uint HIGHS_AT = 0;
+layout(constant_id = 25) const uint ADDRESS_AT = 0;
+
 // What a word of the scales plane holds, for the two rows.
 const uint UNSCALED = 0;
 const uint HALF = 1;            // fp16 scales
@@ -29,7 +38,9 @@ const uint HALF_MINIMUM = 2;    // the same, with fp16 minimums in the supers pl
 const uint BYTE_MINIMUM = 3;    // a byte of scale and one of minimum, times the fp16 supers of their 256 columns
 const uint SIGNED_BYTE = 4;     // a scale plus 128 for each of the two lanes, times the super
 const uint NIBBLE_MINIMUM = 5;  // a nibble of scale and one of minimum for each lane, times the supers
+const uint ODD_NIBBLE = 6;      // a narrow field with a nibble n for each lane or for both; 2n + 1 times the super
 
+const bool HAS_CODEBOOK = CODEBOOK_WORDS != 0;
 const bool QUANTISED = QUANT_BITS <= 8;
 const bool HAS_NIBBLES = QUANT_BITS / 4 == 1;
 const bool HAS_CRUMBS = (QUANT_BITS & 2) != 0;
@@ -46,7 +57,12 @@ uint bit_shift(uint row, uint quad) { return quad * 2 + row; }
 uint chunk_index(uint step, uint chunk, uint lane) { return (step * CELL_CHUNKS + chunk) * 32 + lane; }
 uint crumbs_index(uint step, uint lane) { return CRUMBS_AT / 8 + step * 32 + lane; }
 uint bits_index(uint step, uint lane) { return BITS_AT / 4 + step * 32 + lane; }
-uint scales_index(uint step, uint lane) { return SCALES_AT / 4 + step * 16 + lane / 2; }
+uint scales_index(uint step, uint lane) { return SCALES_AT / 4 + step * SCALE_BITS + lane / 2 * SCALE_BITS / 16; }
+uint highs_index(uint step, uint lane) { return HIGHS_AT / 4 + step * HIGH_BITS + lane / 2 * HIGH_BITS / 16; }
 uint minimums_index(uint step, uint lane) { return SUPERS_AT / 4 + step * 16 + lane / 2; }
 uint supers_index(uint step, uint lane) { return SUPERS_AT / (HAS_MINIMUM ? 8 : 4) + step / 4 * 8 + lane / 4; }
 uint gains_index(uint lane) { return GAINS_AT / 4 + lane / 4; }
+
+// Each tile ends with its codebook's address, so that kernels need no argument for it.
+const uint CODEBOOK_INDEX = ADDRESS_AT / 8;
+layout(buffer_reference, buffer_reference_align = 8) buffer Addresses { ReadChunks at[]; };

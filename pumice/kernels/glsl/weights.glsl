@@ -8,6 +8,7 @@ struct Cell {
     uint bits;
     uint scales;
     uvec2 supers;  // of the scales, of the minimums
+    uint highs, lane;
 };
 
 Cell load_cell(ReadChunks weights, uint tile, uint step, uint lane) {
@@ -18,7 +19,9 @@ Cell load_cell(ReadChunks weights, uint tile, uint step, uint lane) {
     UNROLL(chunk, CELL_CHUNKS) cell.chunks[chunk] = weights.at[tile * (TILE_BYTES / 16) + chunk_index(step, chunk, lane)];
     if (HAS_CRUMBS) cell.crumbs = pairs.at[first_pair + crumbs_index(step, lane)];
     if (HAS_BITS) cell.bits = words.at[first_word + bits_index(step, lane)];
-    if (QUANTISED) cell.scales = words.at[first_word + scales_index(step, lane)];
+    if (QUANTISED && SCALE_BITS != 0) cell.scales = words.at[first_word + scales_index(step, lane)];
+    if (HIGH_BITS != 0) cell.highs = words.at[first_word + highs_index(step, lane)];
+    if (HAS_CODEBOOK) cell.lane = lane;
     if (SCALING == HALF_MINIMUM) cell.supers.y = words.at[first_word + minimums_index(step, lane)];
     else if (HAS_SUPERS && HAS_MINIMUM) cell.supers = pairs.at[first_pair + supers_index(step, lane)];
     else if (HAS_SUPERS) cell.supers.x = words.at[first_word + supers_index(step, lane)];
@@ -34,8 +37,11 @@ vec2 load_gains(ReadChunks weights, uint tile, uint lane) {
 
 uint moved(uint word, uint from, uint to) { return to > from ? word << (to - from) : word >> (from - to); }
 
+#include "codebooks.glsl"
+
 // A quad's unsigned quants, a byte each, in column order 0, 2, 1, 3: masking then leaves adjacent columns paired.
 uint quants(Cell cell, uint row, uint quad) {
+    if (HAS_CODEBOOK) return codebook_quants(cell, row, quad);
     if (QUANT_BITS == 8) return cell.chunks[row][quad] ^ 0x80808080;
     const uint crumbs_to = HAS_NIBBLES ? 4 : 0, bits_to = QUANT_BITS - 1;
     uint bytes = 0;
@@ -47,6 +53,7 @@ uint quants(Cell cell, uint row, uint quad) {
 
 // The two rows' small integer scales and minimums, in the low bits of each half of a word.
 uint scale_codes(Cell cell, uint lane) {
+    if (SCALING == ODD_NIBBLE) return odd_scale_codes(cell);
     if (SCALING == BYTE_MINIMUM) return cell.scales & 0x00ff00ff;
     return cell.scales >> lane % 2 * 8 & (SCALING == SIGNED_BYTE ? 0x00ff00ff : 0x000f000f);
 }
@@ -84,9 +91,9 @@ vec4 float_weights(Cell cell, uint lane, uint row, uint quad) {
 
 // For integer dot products: a weight is signed_quants * row_scales - signed_offsets.
 int signed_quants(Cell cell, uint row, uint quad) {
-    return int(quants(cell, row, quad) ^ (QUANT_BITS == 8 ? 0x80808080 : 0));
+    return int(quants(cell, row, quad) ^ (ZERO == 128 ? 0x80808080 : 0));
 }
 
 vec2 signed_offsets(Cell cell, uint lane) {
-    return float(QUANT_BITS == 8 ? 0 : ZERO) * row_scales(cell, lane) + row_minimums(cell, lane);
+    return float(ZERO == 128 ? 0 : ZERO) * row_scales(cell, lane) + row_minimums(cell, lane);
 }
