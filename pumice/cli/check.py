@@ -13,7 +13,7 @@ from pumice.cli.kernel_options import Profile, progress_bar, step_launches, unlo
 from pumice.cli.model_options import Device, Model, Repo, Rules
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch, Planner
-from pumice.dispatcher.workloads import Bench, CopyWork, ProductWork
+from pumice.dispatcher.workloads import Bench, CopyWork, ProductWork, Workload
 from pumice.errors import PumiceError
 from pumice.heuristics.candidates import Candidate
 from pumice.heuristics.documents import suggestion
@@ -75,13 +75,15 @@ def check(
 def _every_kernel(dispatcher: Dispatcher, names: list[str]) -> Iterator[Launch]:
     """Each kernel in turn is proposed for every op of a few small models, and for every type of weights."""
     models = [plan_model(synthetic_checkpoint(SHAPES[shape], "Q4_K_M", shape, 0)) for shape in SAMPLE_MODELS]
-    products = [ProductWork((MatMul(type, 256, width, 768),)) for type in FORMATS for width in SAMPLE_WIDTHS[::2]]
+    works: list[Workload] = [
+        ProductWork((MatMul(type, 256, width, 768),)) for type in FORMATS for width in SAMPLE_WIDTHS[::2]
+    ]
     orders = ((0, 1, 2, 3), (2, 1, 0, 3), (0, 2, 1, 3))
-    copies = [CopyWork(permuted_copy(type, (8, 8, 8, 1), order)) for type in ELEMENT_BYTES for order in orders]
+    works += [CopyWork(permuted_copy(type, (8, 8, 8, 1), order)) for type in ELEMENT_BYTES for order in orders]
     with Bench(dispatcher, rotate=False) as bench:
         for name in names:
             planner = Planner(dispatcher.facts, dispatcher.overrides.adding(Candidate(name).rule()))
-            launches = [launch for work in (*products, *copies) for launch in work.trace(bench, planner)]
+            launches = [launch for work in works for launch in work.trace(bench, planner)]
             for model, cache_type in zip(models, CACHE_BITS, strict=False):
                 launches += (
                     each for width in SAMPLE_WIDTHS for each in step_launches(model, planner, width, cache_type)

@@ -84,9 +84,11 @@ def _check_limits(book: Rulebook, rule: Rule) -> None:
             if rule in fit.applied:
                 return
             if rule.id in fit.dropped:
-                reasons.append(f"{name} cannot run with it on {book.subject.name}: {fit.dropped[rule.id]}")
+                reasons.append(
+                    f"{name} cannot run with rule {rule.id!r} on {book.subject.name}: {fit.dropped[rule.id]}"
+                )
     if reasons:
-        raise PumiceError(f"{rule.location}: rule {rule.id!r}: {reasons[0]}; change the value, or narrow `when`")
+        raise PumiceError(f"{rule.file}:{rule.adjustment_line}: {reasons[0]}; change the value, or narrow `when`")
 
 
 def _sample_ops(name: str, rule: Rule) -> Iterator[Op]:

@@ -89,6 +89,7 @@ def _rule(value: Value, layer: Layer | None = None) -> Rule:
         line=value.line,
         layer=layer,
         guard=guard,
+        adjustment_line=next((fields[key].line for key in ("set", "scale", "chunks") if key in fields), 0),
         evidence=_evidence(fields["evidence"]) if "evidence" in fields else "",
         confirm="confirm" in fields and fields["confirm"].boolean(),
         use=use,
@@ -135,7 +136,9 @@ def matrix_shape(value: Value) -> tuple[int, int, int]:
 
 
 def number_range(value: Value) -> range:
-    help_text = "write a number or a range, such as 4, 2..8, 1024.. or ..8192"
+    help_text = (
+        "write a number or a range, such as 4, 2..8, 1024.. or ..8192 (hexadecimal starts with 0x, as in 0x150e)"
+    )
     if value.is_mapping:
         raise value.error(help_text)
     first, dots, last = (part.strip() for part in value.word().partition(".."))

@@ -67,6 +67,7 @@ class Rule:
     line: int
     layer: Layer
     guard: Guard
+    adjustment_line: int = 0  # of `set`, `scale` or `chunks`
     evidence: str = ""
     confirm: bool = False  # timed against the plan without it, at the first start on a GPU
     use: tuple[str, ...] = ()  # kernels that it proposes, best first

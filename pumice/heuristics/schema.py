@@ -8,10 +8,13 @@ from pumice.heuristics.documents import CONFIGS, FORMAT_VERSION
 from pumice.heuristics.rule_files import EVIDENCE_KINDS
 
 SCHEMA_PATH = CONFIGS / "rules.schema.json"
-TEXT = {"type": "string"}
-BOOLEAN = {"type": "boolean"}
+TEXT: dict[str, Any] = {"type": "string"}
+BOOLEAN: dict[str, Any] = {"type": "boolean"}
 POSITIVE = {"type": "integer", "minimum": 1}
-RANGE = {"type": ["integer", "string"], "pattern": r"^(\d+|0x[0-9a-fA-F]+)?(\.\.(\d+|0x[0-9a-fA-F]+)?)?$"}
+RANGE: dict[str, Any] = {
+    "type": ["integer", "string"],
+    "pattern": r"^(\d+|0x[0-9a-fA-F]+)?(\.\.(\d+|0x[0-9a-fA-F]+)?)?$",
+}
 
 
 def rule_schema() -> dict[str, Any]:

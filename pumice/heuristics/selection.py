@@ -170,7 +170,7 @@ def _adjust(
                     chosen[name] = chosen.get(name, defaults[name]) * rule.scale[name]
                     authors.setdefault(name, []).append(rule)
         effective.update(*authors.values())
-        chunk = op if width == count else dataclasses.replace(op, n=width)  # type: ignore[call-arg]
+        chunk = op if width == count else dataclasses.replace(op, n=width)  # type: ignore[arg-type]
         dispatches[width] = Dispatch(kernel, width, _settle(book, kernel, chunk, chosen))
     return tuple(dispatches[width] for width in widths), [rule for rule in rules if rule in effective]
 

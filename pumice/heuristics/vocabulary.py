@@ -76,4 +76,4 @@ def constants_of(kernel_name: str) -> Mapping[str, int | str]:
 
 
 def _scalar_fields(record: type) -> dict[str, Kind]:
-    return {field.name: field.type for field in dataclasses.fields(record) if field.type in (int, bool, str)}  # type: ignore[misc]
+    return {field.name: field.type for field in dataclasses.fields(record) if field.type in (int, bool, str)}
