@@ -57,6 +57,8 @@ def _fit_fragments_tiled(device: DeviceFacts, op: Attention, constants: Constant
         constants["block_rows"] / _subgroups(op, constants) in (16, 32), "block_rows is not 16 or 32 for each subgroup"
     )
     require(constants["block_keys"] in (16, 32, PAGE_TOKENS), "block_keys is not 16, 32 or 64")
+    require(constants["pass_keys"] in (16, 32, 64), "pass_keys is not 16, 32 or 64")
+    constants["pass_keys"] = min(constants["pass_keys"], constants["block_keys"])
     stage_bytes = int(constants["block_keys"] * op.head_size * 4)
     constants["stages"] = 2 if 2 * stage_bytes < device.shared_memory else 1
     return int(constants["stages"] * stage_bytes + 32)
@@ -88,7 +90,7 @@ ATTENTIONS = (
         "coopmat1",
         "attention_fragments_tiled.comp",
         needs=FRAGMENT_NEEDS,
-        defaults={"workgroup": 128, "subgroup_size": 32, "block_rows": 64, "block_keys": 32, **SPLITTING},
+        defaults={"workgroup": 128, "subgroup_size": 32, "block_rows": 64, "block_keys": 16, "pass_keys": 16, **SPLITTING},
         fit=_fit_fragments_tiled,
     ),
 )

@@ -26,6 +26,19 @@ void store_pair(Chunks target, uint width, uint column, uint k, vec2 pair) {
     else Words(target).at[half_chunk_index(width / 64, column, k) * 4 + k % 8 / 2] = packHalf2x16(pair / HALF_HEADROOM);
 }
 
+// The same for eight values, from a multiple of eight on.
+void store_octet(Chunks target, uint width, uint column, uint k, vec4 low, vec4 high) {
+    if (OUTPUT_FORM == F32) {
+        Quads(target).at[(column * width + k) / 4] = low;
+        Quads(target).at[(column * width + k) / 4 + 1] = high;
+        return;
+    }
+    low /= HALF_HEADROOM;
+    high /= HALF_HEADROOM;
+    target.at[half_chunk_index(width / 64, column, k)] =
+        uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw));
+}
+
 const bool OUTPUT_QUANTISED = OUTPUT_FORM >= Q8;
 shared vec2 neighbour_pairs[OUTPUT_QUANTISED ? WORKGROUP : 1];
 

@@ -2,6 +2,7 @@
 //
 // A row is one query head of one token: the heads that share a KV head are consecutive rows, so they share its
 // loads. A workgroup takes one item for one KV head. Scores are in units of log2.
+#extension GL_KHR_memory_scope_semantics : require
 #include "activations.glsl"
 #include "kv_cache.glsl"
 
@@ -122,14 +123,18 @@ uint split_row_index(uint split, uint row) {
     return (((item.first_slot + split) * KV_HEADS + KV_HEAD) * BLOCK_ROWS + row) * (HEAD_PAIRS + 1);
 }
 
+void store_split(uint row, uint dim, Partial partial) {
+    split_results.at[split_row_index(item.split, row) + dim / 2] = partial.sums;
+    if (dim == 0) split_results.at[split_row_index(item.split, row) + HEAD_PAIRS] = vec2(partial.largest, partial.weight);
+}
+
 // Hands over a pair of dimensions of a row. For a quantised output the whole workgroup must call it, in order.
 void emit_partial(uint row, uint dim, Partial partial) {
     const bool valid = row < item.rows;
     if (item.splits == 1) {
         store_pairs_together(valid, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + dim, normalised(partial, row));
     } else if (valid) {
-        split_results.at[split_row_index(item.split, row) + dim / 2] = partial.sums;
-        if (dim == 0) split_results.at[split_row_index(item.split, row) + HEAD_PAIRS] = vec2(partial.largest, partial.weight);
+        store_split(row, dim, partial);
     }
 }
 
@@ -138,17 +143,16 @@ shared bool arrived_last;
 // The last split to finish merges them all, in a fixed order, which saves a dispatch.
 void merge_splits() {
     if (item.splits == 1) return;
-    memoryBarrierBuffer();
+    memoryBarrier(gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsRelease);
     barrier();
     const uint counter = item.first_slot * KV_HEADS + KV_HEAD;
     if (THREAD == 0) {
-        arrived_last = atomicAdd(arrivals.at[counter], 1) == item.splits - 1;
+        arrived_last = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquire) == item.splits - 1;
         if (arrived_last) arrivals.at[counter] = 0;
     }
-    memoryBarrierBuffer();
-    barrier();
+    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
     if (!arrived_last) return;
-    const uint batch = 8;  // loads in flight
+    const uint batch = BLOCK_ROWS <= 16 ? 16 : 4;  // loads in flight
     for (uint first = 0; first < item.rows * HEAD_PAIRS; first += WORKGROUP) {
         const uint row = (first + THREAD) / HEAD_PAIRS, pair = (first + THREAD) % HEAD_PAIRS;
         Partial all = NOTHING;
@@ -158,7 +162,14 @@ void merge_splits() {
                 const uint at = split_row_index(min(split + i, item.splits - 1), min(row, item.rows - 1));
                 loaded[i] = vec4(split_results.at[at + pair], split_results.at[at + HEAD_PAIRS]);
             }
-            UNROLL(i, batch) if (split + i < item.splits) all = merged(all, Partial(loaded[i].xy, loaded[i].z, loaded[i].w));
+            Partial some = NOTHING;
+            UNROLL(i, batch) some.largest = max(some.largest, loaded[i].z);
+            UNROLL(i, batch) {
+                const float keep = exp2(loaded[i].z - some.largest) * float(split + i < item.splits);
+                some.sums += loaded[i].xy * keep;
+                some.weight += loaded[i].w * keep;
+            }
+            all = merged(all, some);
         }
         store_pairs_together(row < item.rows, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + pair * 2, normalised(all, row));
     }

@@ -28,8 +28,8 @@ void main() {
     for (uint block = item.first_key; block < item.end_key; block += BLOCK_KEYS) {
         const uint first_key = block + own_offset;
         if (!WORTH_DOING(first_key < item.end_key)) break;
-        UNROLL(i, KEY_TILES * SLABS) key_slabs[i] = load_keys(page, first_key + i / SLABS * 16, i % SLABS);
-        UNROLL(i, KEY_TILES * SLABS) value_slabs[i] = load_values(page, first_key + i / SLABS * 16, i % SLABS);
+        UNROLL(i, KEY_TILES * SLABS) key_slabs[i] = load_slab(false, page, first_key + i / SLABS * 16, i % SLABS);
+        UNROLL(i, KEY_TILES * SLABS) value_slabs[i] = load_slab(true, page, first_key + i / SLABS * 16, i % SLABS);
         page = page_of(first_key + BLOCK_KEYS);
         attend(first_key);
     }
@@ -37,7 +37,8 @@ void main() {
 
     UNROLL(own, 2) if (in_use(own) && row_of(own) < item.rows) {
         const uint at = part * BLOCK_ROWS + row_of(own);
-        UNROLL(pair, SLABS * 8) part_sums[at * HEAD_PAIRS + result_dim(pair) / 2] = result(own, pair).sums;
+        const uint first_pair = at * HEAD_PAIRS + THREAD % 4 * 8;
+        UNROLL(pair, SLABS * 8) part_sums[first_pair + pair / 8 * 32 + pair % 8] = result(own, pair).sums;
         if (THREAD % 4 == 0) part_weights[at] = vec2(largest[own], weight[own]);
     }
     finish_parts();

@@ -9,24 +9,15 @@ struct Slab {
     uvec4 chunks[4];
 };
 
-// Chunk 2 * octet + side: a key of that octet, as two fragments. Queries list their dimensions in the same order.
-Slab load_keys(uint page, uint first_key, uint slab) {
-    const uint lane = THREAD % 32;
+// Of keys, chunk 2 * octet + side is a key of that octet as two fragments; queries list their dimensions alike.
+// Of values, the chunks are eight dimensions of each of the four keys whose weights this lane holds.
+Slab load_slab(bool of_values, uint page, uint first_key, uint slab) {
+    const uint g = THREAD % 32 / 4, t = THREAD % 4, bits = of_values ? VALUE_BITS : KEY_BITS;
     Slab loaded;
     UNROLL(i, 4) {
-        const uint place = place_of(page, first_key + i / 2 * 8 + lane / 4);
-        loaded.chunks[i] = load_cached(keys, KEY_BITS, place, slab * 64 + i % 2 * 32 + lane % 4 * 8);
-    }
-    return loaded;
-}
-
-// Eight dimensions of each of the four keys whose weights this lane holds.
-Slab load_values(uint page, uint first_key, uint slab) {
-    const uint lane = THREAD % 32;
-    Slab loaded;
-    UNROLL(i, 4) {
-        const uint place = place_of(page, first_key + i / 2 * 8 + lane % 4 * 2 + i % 2);
-        loaded.chunks[i] = load_cached(values, VALUE_BITS, place, slab * 64 + lane / 4 * 8);
+        const uint key = first_key + i / 2 * 8 + (of_values ? t * 2 + i % 2 : g);
+        const uint dim = slab * 64 + (of_values ? g : i % 2 * 4 + t) * 8;
+        loaded.chunks[i] = load_cached(of_values ? values : keys, bits, place_of(page, key), dim);
     }
     return loaded;
 }
@@ -66,56 +57,76 @@ void begin_rows(uint first_row) {
     UNROLL(own, ROW_TILES * 2) {
         largest[own] = NOTHING.largest;
         weight[own] = 0;
-        UNROLL(i, SLABS * 2) own_queries[own * SLABS * 2 + i] = in_use(own) ? load_query(row_of(own), i * 32 + THREAD % 4 * 8) : uvec4(0);
+        // Multiplying also frees the words from the registers they were loaded to, which saves a move at each use.
+        const float16_t present = float16_t(row_of(own) < item.rows);
+        UNROLL(i, SLABS * 2) {
+            const uvec4 loaded = in_use(own) ? load_query(row_of(own), i * 32 + THREAD % 4 * 8) : uvec4(0);
+            UNROLL(word, 4) own_queries[own * SLABS * 2 + i][word] = packFloat2x16(unpackFloat2x16(loaded[word]) * present);
+        }
     }
     UNROLL(i, ROW_TILES * SLABS * 8) sums[i] = Sums(0);
 }
 
 const uint KEY_OCTETS = KEY_TILES * 2;
+// `largest` may lag behind the true largest score by this much, so that sums are seldom rescaled.
+const float LAG = 8;
+
+vec2 scores[ROW_TILES * 2 * KEY_OCTETS];        // in units of score_unit()
 uint key_weights[ROW_TILES * 2 * KEY_OCTETS];  // pairs of halves
 
-// The online softmax of one row: turns its scores into key_weights, and rescales what was summed before.
-void weigh_keys(uint own, vec2 scores[KEY_OCTETS]) {
-    float top = largest[own];
-    UNROLL(octet, KEY_OCTETS) top = max(top, max(scores[octet].x, scores[octet].y));
-    top = max(top, subgroupShuffleXor(top, 1));
-    top = max(top, subgroupShuffleXor(top, 2));
-    const float keep = exp2(largest[own] - top);
-    largest[own] = top;
-    weight[own] *= keep;
-    UNROLL(i, SLABS * 8) UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep;
-    UNROLL(octet, KEY_OCTETS) {
-        const vec2 shares = exp2(scores[octet] - top);
+// Plain scores are scaled only on their way into the exponential, where that is free.
+float score_unit() { return SOFT_CAPPED || MASKED ? 1 : score_scale; }
+
+void score_keys(uint first_key) {
+    Sums products[ROW_TILES * KEY_OCTETS];
+    UNROLL(i, ROW_TILES * KEY_OCTETS) products[i] = Sums(0);
+    UNROLL(i, SLABS * 2) UNROLL(which, 2) UNROLL(octet, KEY_OCTETS) UNROLL(tile, ROW_TILES) {
+        const uvec4 key = key_chunk(octet / 2, i / 2, octet % 2 * 2 + i % 2);
+        const uvec4 upper = own_queries[tile * SLABS * 4 + i], lower = own_queries[tile * SLABS * 4 + SLABS * 2 + i];
+        const uint at = tile * KEY_OCTETS + octet;
+        products[at] = multiply_add(half_of(upper, which), half_of(lower, which), half_of(key, which), products[at]);
+    }
+    UNROLL(own, ROW_TILES * 2) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
+        const float product = products[own / 2 * KEY_OCTETS + octet][own % 2 * 2 + side];
+        scores[own * KEY_OCTETS + octet][side] = SOFT_CAPPED || MASKED ? scaled_score(product) : product;
+    }
+    if (sees_all(subgroup_first_row, subgroup_first_row + ROW_TILES * 16 - 1, first_key, KEY_TILES * 16)) return;
+    UNROLL(own, ROW_TILES * 2) if (in_use(own)) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
+        const float score = masked_score(scores[own * KEY_OCTETS + octet][side], row_of(own), first_key + octet * 8 + THREAD % 4 * 2 + side);
+        scores[own * KEY_OCTETS + octet][side] = score == UNSEEN ? UNSEEN / score_unit() : score;
+    }
+}
+
+// The online softmax: turns scores into key_weights.
+void weigh_keys() {
+    float tops[ROW_TILES * 2];
+    bool outgrown = false;
+    UNROLL(own, ROW_TILES * 2) if (in_use(own)) {
+        vec2 top = scores[own * KEY_OCTETS];
+        UNROLL(octet, KEY_OCTETS) top = max(top, scores[own * KEY_OCTETS + octet]);
+        tops[own] = max(top.x, top.y) * score_unit();
+        outgrown = outgrown || tops[own] > largest[own] + LAG;
+    }
+    if (subgroupAny(outgrown)) UNROLL(own, ROW_TILES * 2) if (in_use(own)) {
+        float top = max(tops[own], subgroupShuffleXor(tops[own], 1));
+        top = max(top, subgroupShuffleXor(top, 2));
+        // Each row decides for itself, so that its result does not depend on its neighbours.
+        top = top > largest[own] + LAG ? top : largest[own];
+        const float keep = exp2(largest[own] - top);
+        largest[own] = top;
+        weight[own] *= keep;
+        UNROLL(i, SLABS * 8) UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep;
+    }
+    UNROLL(own, ROW_TILES * 2) UNROLL(octet, KEY_OCTETS) {
+        const vec2 shares = in_use(own) ? exp2(scores[own * KEY_OCTETS + octet] * score_unit() - largest[own]) : vec2(0);
         weight[own] += shares.x + shares.y;
         key_weights[own * KEY_OCTETS + octet] = packHalf2x16(shares);
     }
 }
 
 void attend(uint first_key) {
-    Sums products[ROW_TILES * KEY_OCTETS];
-    UNROLL(i, ROW_TILES * KEY_OCTETS) products[i] = Sums(0);
-    UNROLL(i, SLABS * 2) UNROLL(octet, KEY_OCTETS) {
-        const uvec4 key = key_chunk(octet / 2, i / 2, octet % 2 * 2 + i % 2);
-        UNROLL(which, 2) UNROLL(tile, ROW_TILES) {
-            const uvec4 upper = own_queries[tile * SLABS * 4 + i], lower = own_queries[tile * SLABS * 4 + SLABS * 2 + i];
-            const uint at = tile * KEY_OCTETS + octet;
-            products[at] = multiply_add(half_of(upper, which), half_of(lower, which), half_of(key, which), products[at]);
-        }
-    }
-
-    const bool unmasked = sees_all(subgroup_first_row, subgroup_first_row + ROW_TILES * 16 - 1, first_key, KEY_TILES * 16);
-    UNROLL(own, ROW_TILES * 2) {
-        vec2 scores[KEY_OCTETS];
-        UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
-            scores[octet][side] = scaled_score(products[own / 2 * KEY_OCTETS + octet][own % 2 * 2 + side]);
-        }
-        if (in_use(own) && !unmasked) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
-            scores[octet][side] = masked_score(scores[octet][side], row_of(own), first_key + octet * 8 + THREAD % 4 * 2 + side);
-        }
-        if (in_use(own)) weigh_keys(own, scores);
-        else UNROLL(octet, KEY_OCTETS) key_weights[own * KEY_OCTETS + octet] = 0;
-    }
-
+    score_keys(first_key);
+    weigh_keys();
     UNROLL(key_tile, KEY_TILES) UNROLL(i, SLABS * 4) {
         const uvec4 value = value_chunk(key_tile, i / 4, i % 4);
         UNROLL(which, 2) UNROLL(tile, ROW_TILES) {

@@ -85,13 +85,20 @@ uint output_row(uint row) { return EPILOGUE == GATED ? row / 32 * 16 + row % 16 
 
 // The whole epilogue, for kernels that hold their sums in registers: float outputs, no deferred norm.
 // `row` and `column` count within the dispatch, and may lie past its edges.
-void emit_pair(uint row, uint column, vec2 sums, vec2 up) {
+void emit_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
     if (row >= rows || column >= columns) return;
     row += first_row;
     column += first_column;
-    const vec2 result = finish_pair(row, column, sums, up, load_extras(row, column));
+    const vec2 result = finish_pair(row, column, sums, up, extras);
     if (EPILOGUE == GATED) store_pair(outputs, output_width, column, output_row(row), result);
 }
+
+// Load several before emitting any: otherwise each pair waits for its own trip to memory.
+Extras extras_to_emit(uint row, uint column) {
+    return load_extras(first_row + min(row, rows - 16 * TILES_PER_OUTPUT + row % 16), first_column + min(column, columns - 1));
+}
+
+void emit_pair(uint row, uint column, vec2 sums, vec2 up) { emit_pair(row, column, sums, up, extras_to_emit(row, column)); }
 
 // The steps of K that this workgroup's split covers, in multiples of `unit`.
 uvec2 split_steps(uint steps, uint unit) {

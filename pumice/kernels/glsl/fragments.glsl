@@ -7,6 +7,7 @@
 //   sums   rows g and g + 8, each at columns 2t, 2t + 1
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_shader_subgroup_shuffle : require
+#extension GL_KHR_shader_subgroup_vote : require
 
 #ifndef EMULATED
 #extension GL_KHR_cooperative_matrix : require
