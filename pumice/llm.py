@@ -17,7 +17,8 @@ from pumice.server.body import Fields
 from pumice.server.dialects.chat import ChatBody, assistant_message
 from pumice.server.dialects.completions import CompletionBody
 from pumice.server.errors import JSON
-from pumice.server.generation import Event, Generation, Job
+from pumice.server.generation import Generation
+from pumice.server.job import Event, Job
 from pumice.server.launch import running_service
 from pumice.server.settings import Settings
 from pumice.text.deltas import Call, Delta, Reasoning, join

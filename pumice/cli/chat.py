@@ -3,7 +3,7 @@
 import re
 import sys
 from contextlib import closing, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from rich.console import Console
 
@@ -19,7 +19,7 @@ TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's te
 def run_chat(settings: Settings) -> None:
     """With piped input, answers it as one message and exits."""
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with LLM(**asdict(settings) | {"slots": settings.slots or 1}) as llm:
+    with LLM(**asdict(replace(settings, slots=settings.slots or 1))) as llm:
         if sys.stdin.isatty():
             converse(llm, console)
         else:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, AliasChoices, Field
 from pydantic_core import to_json
 
 from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
@@ -37,6 +37,7 @@ Biases = (
     Annotated[dict[str | int, Bias], Field(max_length=MAX_LOGIT_BIASES)]
     | Annotated[Items[BiasPair], Field(max_length=MAX_LOGIT_BIASES)]
 )
+BUDGET_NAMES = ("reasoning_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 
 # The samplers in their fixed order, each with the settings that turn it off. Those with none are always off.
 SAMPLERS: dict[str, JSON] = {
@@ -82,6 +83,7 @@ class GenerationFields(Fields):
     stop: StopString | StopStrings = []
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
     ignore_eos: bool = False
+    reasoning_budget: Count = Field(-1, validation_alias=AliasChoices(*BUDGET_NAMES))
 
     temperature: Penalty = Sampling.temperature
     top_k: Count = Sampling.top_k
@@ -125,9 +127,7 @@ class GenerationFields(Fields):
         "grammar_lazy": (False,),
         "lora": ([],),
         "image_data": ([],),
-        "reasoning_budget": (-1,),
-        "reasoning_budget_tokens": (-1,),
-        "thinking_budget_tokens": (-1,),
+        "reasoning_budget_message": ("",),
         # vLLM's
         "best_of": (1,),
         "min_tokens": (0,),
@@ -151,6 +151,10 @@ class GenerationFields(Fields):
         return next((limit for limit in limits if limit is not None), None)
 
     @property
+    def thinking_limit(self) -> int | None:
+        return self.reasoning_budget if "reasoning_budget" in self.model_fields_set else None
+
+    @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
@@ -169,6 +173,8 @@ class GenerationFields(Fields):
         given["stop"] = self.stop_strings or defaults.stop
         if self.token_limit is not None:
             given["n_predict"] = self.token_limit
+        if self.thinking_limit is not None:
+            given["reasoning_budget"] = self.thinking_limit
         if self.repetition_penalty is not None:
             given.setdefault("repeat_penalty", self.repetition_penalty)
         if self.builds_grammar:

@@ -1,16 +1,16 @@
-"""The one request type and the one event type that every dialect is translated to and from."""
+"""A job while it runs: the engine's tokens come in, and events go out when their reader is ready."""
 
 import asyncio
 import itertools
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import Literal, Protocol
+from dataclasses import replace
+from typing import Protocol
 
 from pumice.engine.protocol import EngineInfo, Output, Request, TokenLogprobs, Usage
 from pumice.server.errors import ApiError
-from pumice.text.chat import ChatPrompt
+from pumice.server.job import Event, Finish, Job, Reason, request_ids
 from pumice.text.deltas import CallArguments, CallStart, Content, Delta, Reasoning
 from pumice.text.detokenizer import Detokenizer
 from pumice.text.tokenizer import Tokenizer
@@ -27,41 +27,6 @@ class Client(Protocol):
     def submit(self, request: Request, deliver: Callable[[Output], None]) -> None: ...
 
     def cancel(self, request_id: int) -> None: ...
-
-
-@dataclass(frozen=True)
-class Job:
-    """A checked, tokenized request."""
-
-    choices: list[Request]  # by prompt, then by sample
-    samples: int = 1  # choices of each prompt
-    stops: tuple[str, ...] = ()
-    chat: ChatPrompt | None = None  # knows how to read the answer; None for raw text
-
-
-@dataclass(frozen=True, slots=True)
-class Finish:
-    reason: Literal["stop", "length", "tool_calls"]
-    stop_string: str | None
-    usage: Usage
-    reasoning_tokens: int
-
-
-@dataclass(slots=True)
-class Event:
-    """What one choice has produced since its last event: a token, or many if the reader is behind."""
-
-    index: int
-    deltas: list[Delta] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # one for each token, if asked for
-    prompt_logprobs: list[TokenLogprobs] | None = None  # in the first event, if asked for
-    usage: Usage | None = None  # in the first event: what the prompt cost
-    finish: Finish | None = None
-
-    @property
-    def text(self) -> str:
-        return "".join([delta.text for delta in self.deltas if isinstance(delta, Content)])
 
 
 class Generation:
@@ -167,7 +132,8 @@ class Choice:
         # Tokens wait with their text: those that spell a stop string are never shown.
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprobs] = []
-        self._generated = self._reasoning_tokens = 0
+        self._generated: list[int] = []
+        self._reasoning_tokens, self._budget = 0, job.budget
         self._first: tuple[Usage, float] | None = None
         self._ended = False
 
@@ -186,16 +152,15 @@ class Choice:
         if self._first is None and output.usage:
             self._first = output.usage, time.monotonic()
             event.usage, event.prompt_logprobs = output.usage, output.prompt_logprobs
+        finish = output.finish
         for position, token in enumerate(output.tokens):
-            self._generated += 1
-            self._tokens.append(token)
-            if output.logprobs:
-                self._logprobs.append(output.logprobs[position])
-            if text := self._detokenizer.push([token]):
-                self._release(text, event)
+            self._read(token, output.logprobs[position] if output.logprobs else None, event)
             if self._detokenizer.stop_word is not None:
                 break
-        if output.finish or self._detokenizer.stop_word is not None:
+            if self._reasoning_tokens == len(self._generated) and self._close_thinking(event):
+                finish = None
+                break
+        if finish or self._detokenizer.stop_word is not None:
             self._finish(output, event)
         self._generation.announce(len(output.tokens) * (1 + (self.request.logprobs or 0)))
 
@@ -206,13 +171,40 @@ class Choice:
             self._generation.unfinished -= 1
             self._generation.on_end(usage)
 
+    def _read(self, token: int, logprobs: TokenLogprobs | None, event: Event) -> None:
+        self._generated.append(token)
+        self._tokens.append(token)
+        if logprobs:
+            self._logprobs.append(logprobs)
+        if text := self._detokenizer.push([token]):
+            self._release(text, event)
+
+    def _close_thinking(self, event: Event) -> bool:
+        """Once the budget is spent, goes on in a new request whose prompt, mostly cached, ends the thinking."""
+        client, request, budget = self._generation.client, self.request, self._budget
+        if budget is None or self._reasoning_tokens < budget.tokens:
+            return False
+        self._budget = None
+        used = len(self._generated) + len(budget.closing)
+        room = client.info.context - len(request.prompt)
+        left = (room if request.max_tokens is None else min(room, request.max_tokens)) - used
+        if left <= 0:
+            return False
+        client.cancel(request.id)
+        for token in budget.closing:
+            self._read(token, None if request.logprobs is None else TokenLogprobs(0.0, []), event)
+        prompt = request.prompt + self._generated
+        self.request = replace(request, id=next(request_ids), prompt=prompt, max_tokens=left, grammar=budget.grammar)
+        client.submit(self.request, self.receive)
+        return True
+
     def _release(self, text: str, event: Event) -> None:
         if self._parser is None:
             event.deltas.append(Content(text))
         elif deltas := self._parser.push(text):
             event.deltas += deltas
             if isinstance(deltas[-1], Reasoning):
-                self._reasoning_tokens = self._generated
+                self._reasoning_tokens = len(self._generated)
         self._release_tokens(event)
 
     def _release_tokens(self, event: Event) -> None:
@@ -227,7 +219,7 @@ class Choice:
         stop_string = self._detokenizer.stop_word
         if stop_string is None:
             self._release_tokens(event)
-        reason: Literal["stop", "length", "tool_calls"] = "stop"
+        reason: Reason = "stop"
         if stop_string is None and output.finish == "length":
             reason = "length"
         if self._parser:
@@ -238,8 +230,10 @@ class Choice:
                 reason = "tool_calls"
         assert self._first, "the engine's first output carries its usage"
         first, started = self._first
-        usage = output.usage or replace(first, generate_seconds=time.monotonic() - started)
-        usage = replace(usage, generated_tokens=self._generated)
+        usage = output.usage
+        if usage is None or usage.prompt_tokens != first.prompt_tokens:  # stopped here, or went on in a new request
+            usage = replace(first, generate_seconds=time.monotonic() - started)
+        usage = replace(usage, generated_tokens=len(self._generated))
         event.finish = Finish(reason, stop_string, usage, self._reasoning_tokens)
         self.end(usage)
 

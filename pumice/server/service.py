@@ -1,7 +1,6 @@
 """The model as requests see it: makes jobs from checked fields, and runs them on the engine."""
 
 import asyncio
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,11 +10,12 @@ from typing import Any, TypeVar
 from pumice.engine.protocol import MAX_LOGIT_BIASES, Request, Sampling, Usage
 from pumice.server.errors import ApiError, ContextOverflowError, FieldError
 from pumice.server.fields import GenerationFields, default_fields
-from pumice.server.generation import Client, Generation, Job
+from pumice.server.generation import Client, Generation
+from pumice.server.job import Job, ThinkingBudget, request_ids
 from pumice.server.limits import MAX_BATCH_TOKENS, MAX_CHOICES
 from pumice.server.options import ServiceOptions
 from pumice.text.chat import Chat, ChatPrompt, ChatRequest
-from pumice.text.grammar import gbnf_grammar, json_grammar
+from pumice.text.grammar import gbnf_grammar, json_grammar, reply_grammar
 from pumice.text.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -32,7 +32,6 @@ class Service:
         self.defaults = default_fields(metadata, options.request_defaults)
         self.on_finished: list[Callable[[Usage], None]] = []  # told of each choice that ran to its end
         self.open = 0  # choices in the engine, and requests that wait for a worker
-        self._ids = itertools.count(1)
         self._workers = ThreadPoolExecutor(WORKERS, "pumice-request")
         self._template_kwargs = dict(options.chat_template_kwargs)
         if options.reasoning != "auto":
@@ -100,24 +99,23 @@ class Service:
             cache_salt=fields.cache_salt,
         )
         choices = [
-            replace(first, id=next(self._ids), prompt=prompt, sampling=reseeded(sampling, sample))
+            replace(first, id=next(request_ids), prompt=prompt, sampling=reseeded(sampling, sample))
             for prompt in tokens
             for sample in range(samples)
         ]
-        return Job(choices, samples, tuple(stop for stop in fields.stop_strings if stop), chat)
+        budget = self._budget(fields, chat) if chat else None
+        return Job(choices, samples, tuple(stop for stop in fields.stop_strings if stop), chat, budget)
 
     def sampling(self, fields: GenerationFields) -> Sampling:
-        as_given = {name: getattr(fields, name) for name in Sampling.__dataclass_fields__}
-        return Sampling(
-            **as_given
-            | {
-                "temperature": max(fields.temperature, 0.0),
-                "top_k": max(fields.top_k, 0),
-                "seed": None if fields.seed in RANDOM_SEEDS else fields.seed % 2**63,
-                "logit_bias": self._biases(fields),
-                "dry_sequence_breakers": tuple(fields.dry_sequence_breakers),
-            }
+        values = {name: getattr(fields, name) for name in Sampling.__dataclass_fields__}
+        values.update(
+            temperature=max(fields.temperature, 0.0),
+            top_k=max(fields.top_k, 0),
+            seed=None if fields.seed in RANDOM_SEEDS else fields.seed % 2**63,
+            logit_bias=self._biases(fields),
+            dry_sequence_breakers=tuple(fields.dry_sequence_breakers),
         )
+        return Sampling(**values)
 
     def check_queue(self) -> None:
         if self.open >= self.client.info.slots + self.options.max_queue:
@@ -159,6 +157,19 @@ class Service:
         if (schema := one_constraint(fields)) is not None:
             return json_grammar(schema, self.tokenizer)
         return gbnf_grammar(fields.grammar, self.tokenizer) if fields.grammar else None
+
+    def _budget(self, fields: GenerationFields, chat: ChatPrompt) -> ThinkingBudget | None:
+        if fields.reasoning_budget < 0 or chat.reply.thinking is None:
+            return None
+        if chat.reply.reasoning_format == "none":
+            raise FieldError("reasoning_budget", "cannot be combined with the reasoning format none")
+        grammar, answer = None, replace(chat.reply, start="thought")
+        if chat.grammar and answer.structured:
+            grammar = reply_grammar(self.tokenizer, answer, schema=fields.wanted_schema, gbnf=fields.grammar or None)
+        elif chat.grammar:
+            grammar = reply_grammar(self.tokenizer, answer)
+        closing = self.tokenizer.encode("".join(chat.reply.thinking.close))
+        return ThinkingBudget(fields.reasoning_budget, closing, grammar)
 
     def _biases(self, fields: GenerationFields) -> tuple[tuple[int, float], ...]:
         given = fields.logit_bias

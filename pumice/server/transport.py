@@ -68,6 +68,7 @@ class GeneratedResponse(Response):
         reply, loop = self._reply, asyncio.get_running_loop()
         await send({"type": "http.response.start", "status": 200, "headers": list(STREAM_HEADERS)})
         last_write = time.monotonic()
+        timer: asyncio.TimerHandle
 
         def watch_silence() -> None:
             """One timer for the whole stream, moved only when it fires."""

@@ -74,12 +74,15 @@ class ScriptedEngine:
 
     def reset(self):
         self.ready, self.script, self.per_step, self.error = True, [], 1, None
+        self.next_scripts = []  # each replaces the script after one request
         self.requests, self.running, self.cancelled, self.sent = [], set(), [], 0
 
     def submit(self, request, deliver):
         self.requests.append(request)
         self.running.add(request.id)
-        asyncio.get_running_loop().call_soon(self._step, request, deliver, list(self.script), 0)
+        asyncio.get_running_loop().call_soon(self._step, request, deliver, self.script, 0)
+        if self.next_scripts:
+            self.script = self.next_scripts.pop(0)
 
     def cancel(self, request_id):
         if request_id in self.running:

@@ -99,6 +99,34 @@ def test_stop_reasons(api, ask):
     assert (reply.stop_reason, reply.content[-1].input) == ("max_tokens", {})
 
 
+@messages_both_ways
+@pytest.mark.parametrize("per_step", [1, 4, 100])
+def test_thinking_ends_at_its_budget(api, ask, per_step):
+    api.say('{"city": "Oslo"}')
+    api.engine.next_scripts, api.engine.per_step = [api.engine.script], per_step
+    api.say("<think>ABCDEFGHIJ</think>never mind")
+    form = {"format": {"type": "json_schema", "schema": SCHEMA}}
+    reply = ask(api, max_tokens=50, thinking={"type": "enabled", "budget_tokens": 6}, output_config=form)
+    first, second = api.engine.requests
+    assert (reply.content[0].thinking, reply.content[1].text) == ("ABCDE", '{"city": "Oslo"}')
+    assert api.prompt.endswith("assistant\n<think>ABCDE</think>")
+    assert (second.max_tokens, reply.usage.output_tokens) == (50 - 7, 7 + len(api.engine.script))
+    assert reply.usage.input_tokens == len(first.prompt) - CACHED
+    assert ["think" in request.grammar for request in (first, second)] == [True, False]
+    assert "city" in second.grammar
+
+
+def test_thinking_within_its_budget_is_left_alone(api):
+    api.configure(request_defaults={"reasoning_budget": 6})
+    api.say("<think>ABCD</think>A longer answer")
+    assert message(api).content[1].text == "A longer answer"
+    assert len(api.engine.requests) == 1
+    api.say("<think>ABCDEFGH</think>Unlimited")
+    assert message(api, extra_body={"thinking_budget_tokens": -1}).content[0].thinking == "ABCDEFGH"
+    assert message(api, max_tokens=7).stop_reason == "max_tokens"
+    assert len(api.engine.requests) == 3
+
+
 def test_billing_header_is_dropped(api):
     rules = {"type": "text", "text": "Be brief.", "cache_control": {"type": "ephemeral"}}
     message(api, system=[{"type": "text", "text": "x-anthropic-billing-header: cch=1f3a;"}, rules])

@@ -23,8 +23,8 @@ from pumice.server.dialects.conversation import (
 )
 from pumice.server.dialects.reply import named_event, new_id, timings
 from pumice.server.errors import JSON, ApiError
-from pumice.server.fields import Limited, ResponseFormat, StopStrings
-from pumice.server.generation import Event, Finish
+from pumice.server.fields import Count, Limited, ResponseFormat, StopStrings
+from pumice.server.job import Event, Finish
 from pumice.server.service import Service
 from pumice.text.chat import ChatRequest
 from pumice.text.deltas import CallStart, Reasoning
@@ -80,6 +80,7 @@ class AnthropicToolChoice(Fields):
 
 class Thinking(Fields):
     type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: Count | None = None
 
 
 class OutputConfig(Fields):
@@ -100,6 +101,10 @@ class MessagesBody(ConversationFields):
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {**ConversationFields.refused, "mcp_servers": ([],)}
 
     @property
+    def thinking_limit(self) -> int | None:
+        return self.thinking.budget_tokens if self.thinking else super().thinking_limit
+
+    @property
     def stop_strings(self) -> list[str]:
         return self.stop_sequences or super().stop_strings
 
@@ -113,13 +118,14 @@ class MessagesBody(ConversationFields):
         messages = [{"role": "system", "content": system}] if system else []
         messages += [message for turn in self.messages for message in turn.as_messages()]
         choice = self.tool_choice or AnthropicToolChoice()
+        translated: JSON = {"any": "required", "tool": named_choice(choice.name)}
         kwargs = effort_kwargs(self.output_config.effort if self.output_config else None)
         if self.thinking:
             kwargs["enable_thinking"] = self.thinking.type != "disabled"
         return ChatRequest(
             messages=messages,
             tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
-            tool_choice={"any": "required", "tool": named_choice(choice.name)}.get(choice.type, choice.type),
+            tool_choice=translated.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             template_kwargs=kwargs | self.chat_template_kwargs,
         )
@@ -151,7 +157,7 @@ class MessagesReply(BlockReply):
         messages: list[JSON] = []
         if event.usage:
             usage = token_counts(event.usage) | {"output_tokens": 0}
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+            empty: JSON = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
             messages.append({"type": "message_start", "message": self._head | empty})
         messages += self.follow(event)
         if event.finish:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from pumice.server.dialects.reply import Reply
 from pumice.server.errors import JSON
-from pumice.server.generation import Event, Job
+from pumice.server.job import Event, Job
 from pumice.server.service import Service
 from pumice.text.deltas import CallArguments, CallStart, Delta
 

@@ -20,7 +20,7 @@ from pumice.server.dialects.conversation import (
 from pumice.server.dialects.openai import ChoiceFields, ChoicesReply
 from pumice.server.errors import JSON, FieldError
 from pumice.server.fields import Alternatives, Limited
-from pumice.server.generation import Event, Job
+from pumice.server.job import Event, Job
 from pumice.server.service import Service
 from pumice.text.chat import ChatRequest
 from pumice.text.deltas import CallStart, Content, Delta, Reasoning, join

@@ -8,7 +8,7 @@ from pumice.server.dialects.openai import ChoiceFields, ChoicesReply
 from pumice.server.dialects.reply import LOWEST_LOGPROB
 from pumice.server.errors import JSON, FieldError
 from pumice.server.fields import Alternatives
-from pumice.server.generation import Event, Job
+from pumice.server.job import Event, Job
 from pumice.server.limits import MAX_CHOICES
 from pumice.server.service import Service
 

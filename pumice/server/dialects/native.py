@@ -9,7 +9,7 @@ from pumice.server.dialects.completions import Prompts, each_prompt
 from pumice.server.dialects.reply import Reply, data_event, timings
 from pumice.server.errors import JSON, ApiError
 from pumice.server.fields import Alternatives, Choices, GenerationFields
-from pumice.server.generation import Event
+from pumice.server.job import Event
 from pumice.server.service import Service
 
 
@@ -56,7 +56,7 @@ class NativeReply(Reply):
         self._with_new_line: set[int] = set()
 
     def whole(self, events: list[Event]) -> object:
-        hidden = {} if self._body.return_tokens else {"tokens": []}
+        hidden: JSON = {} if self._body.return_tokens else {"tokens": []}
         results = [self._chosen_fields(self._piece(event) | hidden | self._summary(event)) for event in events]
         return results if len(results) > 1 else results[0]
 

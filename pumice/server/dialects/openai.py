@@ -8,7 +8,7 @@ from pumice.server.body import Fields
 from pumice.server.dialects.reply import Reply, data_event, new_id, timings, total_usage
 from pumice.server.errors import JSON, ApiError
 from pumice.server.fields import Choices, GenerationFields
-from pumice.server.generation import Event, Job
+from pumice.server.job import Event, Job
 from pumice.server.service import Service
 
 

@@ -9,7 +9,7 @@ from pydantic_core import to_json
 
 from pumice.engine.protocol import TokenLogprobs, Usage
 from pumice.server.errors import JSON, ApiError
-from pumice.server.generation import Event, Job
+from pumice.server.job import Event, Job
 from pumice.server.service import Service
 
 LOWEST_LOGPROB = -9999.0  # JSON has no infinity

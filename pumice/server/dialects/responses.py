@@ -23,7 +23,7 @@ from pumice.server.dialects.conversation import (
 from pumice.server.dialects.reply import named_event, new_id, timings
 from pumice.server.errors import JSON, ApiError, FieldError
 from pumice.server.fields import Alternatives, Count, Limited, ResponseFormat
-from pumice.server.generation import Event, Finish
+from pumice.server.job import Event, Finish
 from pumice.server.service import Service
 from pumice.text.chat import ChatRequest
 from pumice.text.deltas import CallStart, Content, Reasoning
@@ -94,13 +94,13 @@ class ResponsesBody(ConversationFields):
             raise FieldError("input", "is empty")
         items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        choice = self.tool_choice
+        choice, effort = self.tool_choice, self.reasoning.effort if self.reasoning else None
         return ChatRequest(
             messages=messages + as_messages(items),
             tools=[tool.as_tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else named_choice(choice.name),
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=effort_kwargs(self.reasoning and self.reasoning.effort) | self.chat_template_kwargs,
+            template_kwargs=effort_kwargs(effort) | self.chat_template_kwargs,
         )
 
 
