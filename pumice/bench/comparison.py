@@ -4,6 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import replace
 from itertools import groupby
 
 from pumice.bench.http_load import Endpoint, run_load
@@ -29,7 +30,7 @@ class Comparison:
         self.mismatched: list[Row] = []  # these are not timed
 
     def run(self, verify: bool) -> None:
-        if verify or self._rows("stream", "slots"):
+        if self._rows("stream", "slots") or (verify and self._rows("http")):
             with closing(Timer(self.settings, [row.workload for row in self.rows])) as timer:
                 self.device = timer.engine.info.device_name
                 if verify:
@@ -58,6 +59,8 @@ class Comparison:
             time_peer = self.peer.time_streams if kind == "stream" else self.peer.time_slots
             peer_rates = time_peer([row.workload for row in rows], self.repeats)
             timer.warm_up(rows[0].workload)
+            if not self.limits.bandwidth:
+                self.limits = replace(self.limits, bandwidth=timer.engine.kernel_times()["bandwidth"])
             for row in rows:
                 result = self.results[row.name]
                 result.peer = peer_rates[row.workload]

@@ -141,7 +141,7 @@ def compare(
     repeats: Repeats = 3,
     out: Annotated[Path, Option(help="Write OUT.json and OUT.png.")] = Path("comparison"),
     verify: Annotated[bool, Option(help="Compare outputs first, and time only the rows that agree.")] = True,
-    bandwidth: Annotated[float, Option(min=0, help="The device's limit in GB/s.")] = 0,
+    bandwidth: Annotated[float, Option(min=0, help="The device's limit in GB/s; 0 measures it.")] = 0,
     tflops: Annotated[float, Option(min=0, help="The device's limit in TFLOP/s.")] = 0,
     peer_flags: Annotated[str, Option(help="More flags for llama.cpp's tools.")] = "",
     device: Device = None,
