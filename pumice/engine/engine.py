@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from pumice.dispatcher.dispatcher import Dispatcher
-from pumice.engine.kernel_times import log_kernel_times, time_kernels
+from pumice.engine.kernel_times import log_step, profile_step
 from pumice.engine.loading import load
 from pumice.engine.protocol import EngineSettings, Output, Progress, Request, SlotStats, Stats, Usage
 from pumice.engine.runner import Flight
@@ -25,7 +25,7 @@ from pumice.text.tokenizer import Tokenizer
 if TYPE_CHECKING:
     from pumice.text.matcher import Matcher, Matchers
 
-LEAD_SECONDS = 0.004  # how long before a step's expected end the next is planned
+LEAD_SECONDS, LEAD_SHARE = 0.004, 0.2  # how long before a step's expected end the next is planned
 POLL_SECONDS = 0.0003
 LONG_STEP_SECONDS = 0.1
 NOT_FINITE_ERROR = "the model gave logits that are not finite; run `pumice check` to test the kernels on this device"
@@ -123,7 +123,7 @@ class Engine:
     def kernel_times(self) -> dict[str, Any]:
         """Times each kernel of a step like the running streams' next. They wait meanwhile."""
         spans = [Span(each.slot, [0], each.computed - 1, each.pages_to(each.computed), 1) for each in self._decoding()]
-        return time_kernels(self.runner.forward, spans or [Span(0, [0], 0, [0], 1)])
+        return profile_step(self.runner.forward, self.runner.sampler, spans or [Span(0, [0], 0, [0], 1)])
 
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
@@ -131,7 +131,8 @@ class Engine:
 
     def _too_early(self, batch: Batch, flight: Flight) -> bool:
         """Planning far ahead would only keep new requests out of the next step, so this waits a little instead."""
-        due = max(flight.submitted_at, self._landed_at) + self.pace.seconds(batch.work) - LEAD_SECONDS
+        expected = self.pace.seconds(batch.work) * (1 - LEAD_SHARE) - LEAD_SECONDS
+        due = max(flight.submitted_at, self._landed_at) + expected
         until = min(due, time.perf_counter() + LEAD_SECONDS)
         while time.perf_counter() < until:
             if flight.done():
@@ -167,7 +168,7 @@ class Engine:
         self._in_flight = batch, flight
         switches = self.dispatcher.switches
         if switches.perf_logger and spans and self.scheduler.totals.steps % switches.perf_logger_frequency == 0:
-            log_kernel_times(time_kernels(self.runner.forward, spans, runs=1))
+            log_step(self.runner.forward, spans)
 
     def _decoding(self) -> list[Stream]:
         return [stream for stream in self.scheduler.running if stream.decoding]

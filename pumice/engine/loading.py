@@ -67,7 +67,7 @@ def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -
     limits = replace(limits, pages=pages + 1)
     try:
         models = [load_model(dispatcher, checkpoint, progress) for checkpoint in checkpoints]
-        runners = [Runner(Forward(dispatcher, model, limits, progress)) for model in models]
+        runners = [Runner(Forward(dispatcher, model, limits, progress), config.vocabulary) for model in models]
     except OutOfDeviceMemoryError as error:
         shortage = out_of_memory(pages, page, weight_bytes + scratch, usable[0])
         raise OutOfDeviceMemoryError(f"{shortage} ({error})") from error

@@ -40,13 +40,14 @@ class Pace:
 
     def __init__(self, tokens: int, fixed: float, unit: float, doubling_depth: float) -> None:
         self.tokens, self.fixed, self.unit, self.doubling_depth = tokens, fixed, unit, doubling_depth
-        self._drift = 1.0  # seconds measured over seconds expected
+        # Seconds measured over seconds expected, for steps that are mostly prompt and for the rest.
+        self._drift = self._narrow_drift = 1.0
 
     @classmethod
     def measure(cls, run: Callable[[int, int], float], tokens: int, context: int) -> "Pace":
         """`run(position, count)` computes a slice and returns the seconds that it took."""
         fixed = min(run(0, 1) for _ in range(3))
-        most = min(tokens, context // 2, 512)
+        most = max(min(tokens, context // 2, 256), 1)
         count = min(32, most)
         while (seconds := run(0, count)) < WATCHDOG_SECONDS / 8 and count < most:
             count = min(count * 4, most)
@@ -54,7 +55,7 @@ class Pace:
         depth = min(context - count, 4096)
         attention = max(run(depth, count) - seconds, seconds / 50)
         work_seconds = max(seconds - fixed, seconds / 2)
-        return cls(tokens, fixed, work_seconds / count, depth * work_seconds / attention)
+        return cls(tokens, fixed, work_seconds / count, max(depth, 1) * work_seconds / attention)
 
     def budget(self, decoding: int) -> Budget:
         seconds = WATCHDOG_SECONDS - self.fixed
@@ -65,13 +66,17 @@ class Pace:
         return Budget(self.tokens, max(seconds / self.unit, decoding + LEAST_PROMPT_WORK), self.doubling_depth)
 
     def seconds(self, work: float) -> float:
-        return (self.fixed + self.unit * work) * self._drift
+        return (self.fixed + self.unit * work) * (self._narrow_drift if self._narrow(work) else self._drift)
+
+    def _narrow(self, work: float) -> bool:
+        return self.unit * work < 2 * self.fixed
 
     def observe(self, work: float, seconds: float) -> None:
-        if self.unit * work < self.fixed:
-            return
         # Bounded, so that a suspend or a stalled host does not throttle what follows.
-        error = min(seconds / self.seconds(work), 2.0)
+        error = min(max(seconds / self.seconds(work), 0.2), 2.0)
+        if self._narrow(work):
+            self._narrow_drift *= error ** (0.1 if error > 1 else 0.7)  # to expect too much would idle the device
+            return
         self._drift *= error ** (0.7 if error > 1 else 0.3)
         if seconds > 2 * WATCHDOG_SECONDS and self._drift > 2:
             self.unit *= 2

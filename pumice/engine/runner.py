@@ -35,8 +35,9 @@ class Flight:
 
 
 class Runner:
-    def __init__(self, forward: Forward) -> None:
-        self.forward, self.vocabulary = forward, forward.model.config.vocabulary
+    def __init__(self, forward: Forward, vocabulary: int) -> None:
+        """It samples no token past `vocabulary`."""
+        self.forward, self.vocabulary = forward, min(vocabulary, forward.model.config.vocabulary)
         dispatcher, rows = forward.dispatcher, forward.limits.logit_rows
         logits = Logits(forward.logits, rows, forward.logit_stride, self.vocabulary, forward.last_sampled)
         self._flights = [
@@ -47,6 +48,10 @@ class Runner:
             )
             for _ in range(2)
         ]
+
+    @property
+    def sampler(self) -> Sampler:
+        return self._flights[0].sampler
 
     def start(
         self, spans: Sequence[Span], copies: Sequence[tuple[int, int]], rows: Rows | None, long: bool = False

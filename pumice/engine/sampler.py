@@ -106,7 +106,7 @@ class Sampler:
             self._masks.bytes.view(np.uint32).reshape(-1, self._mask_words)[row] = mask[: self._mask_words]
         if count := len(rows.edit_tokens):
             if count * EDIT.itemsize > self._edits.size:
-                self._edits = self._gpu.memory.allocate(2 * count * EDIT.itemsize, "host")
+                self._edits = self._dispatcher.gpu.memory.allocate(2 * count * EDIT.itemsize, "host")
             edits = self._edits.bytes.view(EDIT)[:count]
             edits["token"], edits["value"] = rows.edit_tokens, rows.edit_values
         key = (len(rows.packed), rows.reported, count and self._edits.address, bool(rows.masks))
@@ -135,7 +135,7 @@ class Sampler:
         shared: dict[str, Argument] = {"logits": logits.buffer, "rows": self._rows, "stride": logits.stride}
         scan = shared | {"summaries": self._summaries, "vocabulary": logits.vocabulary}
         pick = scan | {"sampled": self._sampled, "last_sampled": logits.last_sampled, "reports": self._reports}
-        steps = []
+        steps: list[tuple[str, Mapping[str, Argument]]] = []
         if reported:
             steps += [("sample_scan", scan), ("sample_pick", pick | {"reporting": 1})]
         if edits:

@@ -103,7 +103,9 @@ class Speculator:
     def follow(self, batch: Batch) -> None:
         """Keeps the draft model's cache equal to the main model's."""
         if self.model:
-            spans = [self._for_model(span, self.model.vocabulary) for span in batch.spans.values()]
+            context = self.model.forward.model.config.trained_context
+            within = (span for span in batch.spans.values() if span.position + len(span.tokens) <= context)
+            spans = [self._for_model(span, self.model.vocabulary) for span in within]
             self.model.start(spans, batch.copies, Rows())
 
     def learn(self, stream: Stream, gained: int) -> None:
@@ -151,7 +153,8 @@ class Speculator:
             lengths = {
                 stream: 1 for stream in streams[: self._scheduler.draft_rows] if stream.computed % RETRY_EVERY == 0
             }
-        lengths = self._asked = self._reserve(lengths)
+        context = model.forward.model.config.trained_context
+        lengths = self._asked = self._reserve({each: min(n, context - each.computed) for each, n in lengths.items()})
         drafts: dict[Stream, list[int]] = {stream: [] for stream in lengths}
         flights = []
         for index in range(max(lengths.values(), default=0) + 1):

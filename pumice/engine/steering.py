@@ -18,7 +18,9 @@ from pumice.models.span import LAST_SAMPLED, Span
 if TYPE_CHECKING:
     from pumice.text.matcher import Matcher
 
-LONGEST_REPEAT = 128  # DRY's penalty stops growing this far past the allowed length
+# These bound DRY's cost on text that is all repeats.
+LONGEST_REPEAT = 64  # the penalty stops growing this far past the allowed length
+MOST_REPEATS = 2048  # the latest are followed
 
 
 class Window:
@@ -49,7 +51,7 @@ def dry_penalties(tokens: "array[int]", sampling: Sampling, spell: Callable[[int
     """Penalises each token that would lengthen a repeat of earlier text, exponentially in the repeat's length."""
     recent = np.array(tokens[-sampling.dry_penalty_last_n :] if sampling.dry_penalty_last_n > 0 else tokens)
     breakers = [breaker.encode(errors="replace") for breaker in sampling.dry_sequence_breakers if breaker]
-    lengths: dict[int, int] = {}
+    longest = np.zeros(len(recent), np.int32)
     following = np.arange(1, len(recent))  # the positions that come after a repeat of the last `length` tokens
     tail = b""
     for length in range(1, min(len(recent), sampling.dry_allowed_length + LONGEST_REPEAT)):
@@ -59,7 +61,12 @@ def dry_penalties(tokens: "array[int]", sampling: Sampling, spell: Callable[[int
         if not len(following) or any(breaker in tail for breaker in breakers):
             break
         if length >= sampling.dry_allowed_length:
-            lengths.update(dict.fromkeys(recent[following].tolist(), length))
+            longest[following] = length
+        if length > 1:
+            following = following[-MOST_REPEATS:]
+    found = np.flatnonzero(longest)
+    found = found[np.argsort(longest[found])]
+    lengths = dict(zip(recent[found].tolist(), longest[found].tolist(), strict=True))
     scale, growth, most = math.log(sampling.dry_multiplier), math.log(sampling.dry_base), math.log(LARGEST / 2)
     return {
         token: -math.exp(min(scale + growth * (length - sampling.dry_allowed_length), most))

@@ -4,6 +4,8 @@ import math
 
 from pumice.engine.protocol import MAX_TOP_LOGPROBS, EngineInfo, Request
 
+MAX_DRY_ALLOWED_LENGTH = 128
+
 
 def objection(request: Request, info: EngineInfo) -> str | None:
     sampling = request.sampling
@@ -25,4 +27,6 @@ def objection(request: Request, info: EngineInfo) -> str | None:
         return "logit_bias must hold numbers"
     if sampling.repeat_penalty < 1e-6:
         return "repeat_penalty must be above 0"
+    if sampling.dry_multiplier and not 0 <= sampling.dry_allowed_length <= MAX_DRY_ALLOWED_LENGTH:
+        return f"dry_allowed_length must be from 0 to {MAX_DRY_ALLOWED_LENGTH}"
     return None

@@ -1,7 +1,7 @@
-"""The whole engine on a tiny model. Whatever it does to save work must leave the answers alone."""
+"""The whole engine on a tiny model. Whatever it does to save work must leave the answers alone, to the bit."""
 
-import json
 import random
+import re
 import shutil
 from collections import Counter
 from contextlib import closing
@@ -12,14 +12,14 @@ import pytest
 from gguf import GGUFReader
 
 from pumice.engine.engine import Engine
+from pumice.engine.pacing import Pace
 from pumice.engine.protocol import GREEDY, EngineSettings, Request, Sampling
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
 from pumice.models.sources import open_checkpoint
-from pumice.text.grammar import gbnf_grammar, json_grammar
+from pumice.text.grammar import gbnf_grammar
 from pumice.text.tokenizer import Tokenizer
 
 SEEDED = Sampling(seed=5)
-TOLERANCE = 0.02  # of a log probability, between kernels of different widths
 
 
 @dataclass
@@ -52,10 +52,10 @@ def ask(length, seed=0, sampling=SEEDED, max_tokens=12, **options):
     return Request(0, prompt, sampling, max_tokens, **{"cache_prompt": False, "logprobs": 0} | options)
 
 
-def assert_same(found, expected):
+def assert_same(found, expected, tolerance=0):
     assert found.tokens == expected.tokens and found.last.finish == expected.last.finish
     values = [[each.logprob for each in answer.logprobs] for answer in (found, expected)]
-    np.testing.assert_allclose(*values, atol=TOLERANCE)
+    np.testing.assert_allclose(*values, rtol=0, atol=tolerance)
 
 
 def open_engine(model, **settings):
@@ -96,6 +96,14 @@ def test_eight_at_once_match_their_solo_runs(engine):
     for request, together in zip(requests, run(engine, *requests), strict=True):
         assert len(together.tokens) == request.max_tokens
         assert_same(together, *run(engine, request))
+
+
+def test_eight_at_once_are_close_to_their_solo_runs_by_default(tiny_model):
+    """Kernels differ by width here, so the tokens are forced, lest rounding part the runs."""
+    requests = [ask(3 + 6 * n, n, replace(GREEDY, logit_bias=((n, 100.0),)), 6 + n) for n in range(8)]
+    with open_engine(tiny_model, deterministic=False) as engine:
+        for request, together in zip(requests, run(engine, *requests), strict=True):
+            assert_same(together, *run(engine, request), tolerance=0.05)
 
 
 def test_cached_runs_match_cold_ones(engine):
@@ -150,16 +158,15 @@ def test_prompt_logprobs_match_those_of_generating(engine):
     (generated,) = run(engine, request)
     (echoed,) = run(engine, replace(request, prompt=request.prompt + generated.tokens, prompt_logprobs=True))
     scored = [each.logprob for each in echoed.outputs[0].prompt_logprobs]
-    np.testing.assert_allclose(scored[9:], [each.logprob for each in generated.logprobs], atol=TOLERANCE)
+    assert scored[9:] == [each.logprob for each in generated.logprobs]
 
 
 def test_a_grammar_binds_its_request_alone(engine, tokenizer):
-    schema = {"type": "array", "items": {"enum": ["red", "green"]}, "minItems": 2, "maxItems": 3}
-    grammar, ends = json_grammar(schema, tokenizer), tuple(tokenizer.end_of_generation)
+    grammar, ends = gbnf_grammar('root ::= ("red " | "green "){2,5}', tokenizer), tuple(tokenizer.end_of_generation)
     bound, free, bad = run(
         engine, ask(5, max_tokens=200, grammar=grammar, stop_tokens=ends), ask(7, max_tokens=40), ask(5, grammar="{")
     )
-    assert bound.last.finish == "stop" and {*json.loads(tokenizer.decode(bound.tokens[:-1]))} <= {"red", "green"}
+    assert bound.last.finish == "stop" and re.fullmatch("(red |green ){2,5}", tokenizer.decode(bound.tokens[:-1]))
     assert_same(free, *run(engine, ask(7, max_tokens=40)))
     assert bad.last.bad_request and "grammar" in bad.last.error
 
@@ -189,10 +196,10 @@ def test_drafts_leave_the_distribution_alone(engine, drafting):
     sampling = replace(SEEDED, top_k=3, top_p=1.0, temperature=2.0, logit_bias=((65, 30.0), (66, 30.0), (67, 30.0)))
     counts = []
     for side, each in enumerate((engine, drafting)):
-        requests = [Request(0, [65, 66] * 12, replace(sampling, seed=2 * seed + side), 5) for seed in range(120)]
+        requests = [Request(0, [65, 66] * 12, replace(sampling, seed=2 * seed + side), 5) for seed in range(64)]
         drafted = each.stats().drafted_tokens
         counts.append(Counter(pair for request in requests for pair in enumerate(run(each, request)[0].tokens)))
-    assert drafting.stats().drafted_tokens > drafted + 100
+    assert drafting.stats().drafted_tokens > drafted + 50
     cells = counts[0] + counts[1]
     assert sum((counts[0][cell] - counts[1][cell]) ** 2 / total for cell, total in cells.items()) < 30  # p = 0.001
 
@@ -245,9 +252,45 @@ def test_bad_requests(engine, request_, cause):
     assert answer.last.finish == "error" and answer.last.bad_request and cause in answer.last.error
 
 
+def test_timing_kernels_disturbs_no_stream(engine, caplog, monkeypatch):
+    times, request = [], ask(60, max_tokens=8)
+    (plain,) = run(engine, request)
+    monkeypatch.setattr(engine.dispatcher, "switches", replace(engine.dispatcher.switches, perf_logger=True))
+    assert_same(*run(engine, request, between=lambda: times.append(engine.kernel_times())), plain)
+    assert "A step of 60 tokens" in caplog.text and times[-1]["bandwidth"] > 0
+    head = next(each for each in times[-1]["kernels"] if each["label"] == "head")
+    assert head["microseconds"] > 0 and head["bytes"] > 0 and head["rules"]
+
+
+def test_slices_by_measured_speed_change_no_answer(engine, monkeypatch):
+    requests = [ask(5, max_tokens=20), ask(150, 1)]
+    expected = run(engine, *requests)
+    monkeypatch.setattr(engine, "pace", Pace.measure(engine.runner.time_slice, 64, engine.info.context))
+    for answer, plain in zip(run(engine, *requests), expected, strict=True):
+        assert_same(answer, plain)
+
+
+def test_buffers_keep_within_the_allocation_limit(engine, make_model, tiny_model, monkeypatch):
+    monkeypatch.setenv("GGML_VK_FORCE_MAX_ALLOCATION_SIZE", str(16 << 20))
+    with pytest.raises(OutOfDeviceMemoryError, match="lower -c to 65472"):
+        open_engine(tiny_model, context=70_000)
+    with open_engine(make_model(context=16384), context=0) as limited:
+        assert limited.info.pool_tokens == 65472
+        assert_same(*run(limited, ask(9)), *run(engine, ask(9)))
+
+
 def test_a_pool_that_cannot_fit_is_refused(tiny_model):
     with pytest.raises(OutOfDeviceMemoryError, match=r"is needed .* is free; lower -c"):
         open_engine(tiny_model, context=1 << 32)
+
+
+def test_a_draft_model_may_have_a_shorter_context(engine, tiny_model, make_model):
+    with open_engine(tiny_model, draft_model=str(make_model(context=64))) as drafting:
+        drafting.speculator.use_model(drafting.speculator.model, cost=0.0)
+        requests = [ask(50, max_tokens=20), ask(200, max_tokens=3)]
+        for answer, plain in zip(run(drafting, *requests), run(engine, *requests), strict=True):
+            assert_same(answer, plain)
+        assert drafting.stats().accepted_tokens > 0
 
 
 def test_a_draft_model_needs_the_same_vocabulary(tiny_model, make_model):

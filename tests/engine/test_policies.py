@@ -43,6 +43,13 @@ def test_a_lone_prompt_is_sliced_alike_whatever_the_clock_said():
     assert pace.budget(0) == alone and shared.budget(1).work < 0.7 * before
 
 
+def test_a_device_that_was_slow_at_start_up_is_not_left_idle():
+    pace = Pace.measure(lambda position, count: 5 * FAST(position, count), 2048, 8192)
+    for _ in range(3):
+        pace.observe(1, FAST(0, 1))
+    assert pace.seconds(1) < 1.1 * FAST(0, 1)
+
+
 def test_slices_shrink_when_steps_come_near_the_watchdog():
     pace = Pace.measure(FAST, 2048, 8192)
     for _ in range(20):

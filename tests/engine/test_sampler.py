@@ -149,6 +149,14 @@ def test_edits_change_the_logits_and_not_the_logprobs(benches, unread):
     assert bench.transfer.read(bench.logits.last_sampled, np.int32)[4:7].tolist() == [unread, 40, unread]
 
 
+def test_more_edits_than_there_was_room_for(benches):
+    rows = Rows()
+    for row in range(32):
+        biases = dict.fromkeys(range(3001), -1.0) | {row: 0.0}
+        rows.add_steered(pack_settings(GREEDY, 3001), 0, -1, (biases, {}, {}))
+    assert benches[3001].run(0.0, rows) == list(range(32))
+
+
 @pytest.mark.parametrize("sampling", [GREEDY, Sampling(temperature=50, min_p=0), OPEN])
 def test_masks(benches, sampling):
     logits, rows = random_logits(3001, 4), Rows()
