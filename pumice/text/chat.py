@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 from pumice.errors import PumiceError
@@ -12,7 +13,7 @@ from pumice.text.grammar import reply_grammar
 from pumice.text.markers import any_of
 from pumice.text.parser import ReplyFormat, ReplyParser
 from pumice.text.templates import Message, Template, template_source
-from pumice.text.tokenizer import GUARD, Tokenizer, unguard
+from pumice.text.tokenizer import GUARD, NOT_UNICODE, Tokenizer, unguard
 
 _REASONING_FORMATS = {"auto": "deepseek", "deepseek": "deepseek", "deepseek-legacy": "deepseek-legacy", "none": "none"}
 _RESULT_MARKERS = ("<tool_response>", "</tool_response>")
@@ -35,17 +36,29 @@ class ChatRequest:
 
 @dataclass(frozen=True)
 class ChatPrompt:
-    tokens: list[int]
-    text: str
     grammar: str | None
     shown: frozenset[int]  # the control tokens that the parser must see
     reply: ReplyFormat
-    endings: frozenset[int]
+    _guarded_text: str
+    _tokenizer: Tokenizer
+    _endings: frozenset[int]
+
+    @cached_property
+    def tokens(self) -> list[int]:
+        return self._tokenizer.encode(self._guarded_text, add_special=True)
+
+    @property
+    def text(self) -> str:
+        """For people to read. Unlike the tokens, it cannot show which spellings of special tokens are plain text."""
+        try:
+            return unguard(self._guarded_text).encode().decode()
+        except UnicodeError:
+            raise PumiceError(NOT_UNICODE) from None
 
     @property
     def boundaries(self) -> list[int]:
         """The offsets in `tokens` at which a message has just ended."""
-        return [index for index, token in enumerate(self.tokens, 1) if token in self.endings]
+        return [index for index, token in enumerate(self.tokens, 1) if token in self._endings]
 
     def parser(self) -> ReplyParser:
         return ReplyParser(self.reply)
@@ -135,8 +148,7 @@ class Chat:
         elif reply.structured:
             grammar = reply_grammar(self._tokenizer, reply, schema=request.json_schema, gbnf=request.gbnf)
         parts = (*(reply.calls.parts if reply.calls else ()), *(reply.thinking.parts if reply.thinking else ()))
-        tokens = self._tokenizer.encode(text, add_special=True)
-        return ChatPrompt(tokens, unguard(text), grammar, self._ids(parts), reply, self._endings)
+        return ChatPrompt(grammar, self._ids(parts), reply, text, self._tokenizer, self._endings)
 
     def _ids(self, spellings: Iterable[str]) -> frozenset[int]:
         return frozenset(self._tokenizer.ids[spelling] for spelling in spellings if spelling in self._tokenizer.ids)

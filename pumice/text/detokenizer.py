@@ -2,12 +2,9 @@
 
 import codecs
 from collections.abc import Iterable
-from functools import lru_cache
 
 from pumice.text.markers import Markers
 from pumice.text.vocabulary import Vocabulary
-
-_markers = lru_cache(maxsize=16)(Markers)  # clients send the same stops with every request
 
 
 class Detokenizer:
@@ -16,7 +13,7 @@ class Detokenizer:
         stops = tuple(stops)
         self._vocabulary = vocabulary
         self._shown = shown | {vocabulary.ids[stop] for stop in stops if stop in vocabulary.ids}
-        self._stops = _markers(stops) if stops else None
+        self._stops = Markers(stops) if stops else None
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._held = ""
         self.stop_word: str | None = None
@@ -44,9 +41,10 @@ class Detokenizer:
         if self._stops is None:
             return text
         text = self._held + text
-        if stop := self._stops.search(text):
-            self.stop_word, self._held = stop[0], ""
-            return text[: stop.start()]
+        # No pattern here: compiling one for many long stops would hold up every other stream.
+        if found := [stop for stop in self._stops.words if stop in text]:
+            self.stop_word, self._held = min(found, key=text.find), ""
+            return text[: text.find(self.stop_word)]
         safe = self._stops.unfinished(text)
         self._held = text[safe:]
         return text[:safe]

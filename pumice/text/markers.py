@@ -4,6 +4,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import cached_property
 
 _NOTHING = "(?!)"
 _MAX_TREE_DEPTH = 48
@@ -30,16 +31,20 @@ def _tree(words: set[str], depth: int) -> str:
 
 class Markers:
     def __init__(self, words: Iterable[str]) -> None:
-        self._words = sorted(set(words) - {""})
-        self._longest = max(map(len, self._words), default=0)
-        self._first_letters = any_of(word[0] for word in self._words)
-        self.search = any_of(self._words).search
+        self.words = sorted(set(words) - {""})
+        self._longest = max(map(len, self.words), default=0)
+        letters = "".join(sorted({word[0] for word in self.words}))
+        self._first_letters = re.compile(f"[{re.escape(letters)}]" if letters else _NOTHING)
+
+    @cached_property
+    def pattern(self) -> re.Pattern[str]:
+        return any_of(self.words)
 
     def unfinished(self, text: str, start: int = 0) -> int:
         """Where the end of the text could still grow into a marker; its length if nowhere."""
         for letter in self._first_letters.finditer(text, max(start, len(text) - self._longest + 1)):
             tail = text[letter.start() :]
-            above = bisect_right(self._words, tail)
-            if above < len(self._words) and self._words[above].startswith(tail):
+            above = bisect_right(self.words, tail)
+            if above < len(self.words) and self.words[above].startswith(tail):
                 return letter.start()
         return len(text)

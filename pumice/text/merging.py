@@ -1,6 +1,7 @@
 """Builds the `tokenizers` model that turns plain text, with no special tokens in it, into ids."""
 
 import re
+from collections.abc import Iterator
 
 import tokenizers
 from tokenizers import pre_tokenizers
@@ -8,6 +9,8 @@ from tokenizers import pre_tokenizers
 from pumice.errors import PumiceError
 from pumice.text.splitting import SPACE_MARK
 from pumice.text.vocabulary import Kind, Vocabulary, read_array
+
+_BATCH = 1024  # texts at a time; the library's results take about 100 bytes a token
 
 
 class Merger:
@@ -25,7 +28,7 @@ class Merger:
             steps = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in splitting.patterns]
             to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             self._backend.pre_tokenizer = pre_tokenizers.Sequence([*steps, to_bytes])
-            word_break = "(?<=[a-z]) (?=[a-z])"
+            word_break = "(?<=[a-z]) (?=[a-z])|(?<=[\u4e00-\u9fa5])\u3002"  # where every family ends a word
         else:
             # These families merge across spaces. Cutting where no token spans the cut changes nothing, and lets
             # the library cache words.
@@ -34,9 +37,11 @@ class Merger:
             self._backend.pre_tokenizer = pre_tokenizers.Split(tokenizers.Regex(word_break), "merged_with_next")
         self.word_break = re.compile(word_break)  # text may be cut before a match and merged in parts
 
-    def merge(self, texts: list[str]) -> list[list[int]]:
+    def merge(self, texts: list[str]) -> Iterator[list[int]]:
         """Runs on all cores, without the GIL."""
-        return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+        for start in range(0, len(texts), _BATCH):
+            for encoding in self._backend.encode_batch_fast(texts[start : start + _BATCH], add_special_tokens=False):
+                yield encoding.ids
 
 
 def _stored_merges(vocabulary: Vocabulary) -> list[tuple[str, str]]:

@@ -59,7 +59,7 @@ class Scanner:
         markers = _markers(words)
         while True:
             safe = len(self.text) if self.ended else markers.unfinished(self.text, self.at)
-            found = markers.search(self.text, self.at)
+            found = markers.pattern.search(self.text, self.at)
             if found and found.start() < safe:
                 sink(self.advance(found.start() - self.at))
                 self.at += len(found[0]) if consume else 0

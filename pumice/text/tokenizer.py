@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 GUARD = "".join(chr(random.randrange(0xDC00, 0xE000)) for _ in range(4))
 _ESCAPED_GUARD = ascii(GUARD)[1:-1]
 
+NOT_UNICODE = "the text is not valid Unicode: it has a lone surrogate"
+MAX_UNBROKEN_CHARACTERS = 2 << 20  # the library's regular expressions give up at a few times this
 _CHUNK_CHARACTERS = 1024
 _CACHE_BYTES = 32 << 20  # for each of two generations, roughly
 _SPECIAL_KINDS = frozenset({Kind.CONTROL, Kind.UNKNOWN, Kind.USER_DEFINED})
@@ -124,11 +126,13 @@ class Tokenizer(Vocabulary):
         recent, older = self._recent, self._older
         found = {chunk: known for chunk in chunks if (known := recent.get(chunk) or older.get(chunk))}
         if missing := list(chunks - found.keys()):
+            if max(map(len, missing)) > MAX_UNBROKEN_CHARACTERS:
+                raise PumiceError(f"the text has over {MAX_UNBROKEN_CHARACTERS} characters with no break between words")
             try:
                 merged = self.warm().merge(missing)
+                found.update((chunk, array("i", ids)) for chunk, ids in zip(missing, merged, strict=True))
             except (TypeError, UnicodeError):
-                raise PumiceError("the text is not valid Unicode: it has a lone surrogate") from None
-            found.update((chunk, array("i", ids)) for chunk, ids in zip(missing, merged, strict=True))
+                raise PumiceError(NOT_UNICODE) from None
         for chunk, ids in found.items():
             if chunk not in recent and self._recent_bytes <= _CACHE_BYTES > len(chunk) * 8:
                 recent[chunk] = ids

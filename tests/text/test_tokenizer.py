@@ -172,6 +172,8 @@ def test_bad_text_and_ids_are_refused():
     tokenizer = Tokenizer(byte_metadata())
     with pytest.raises(PumiceError, match="surrogate"):
         tokenizer.encode("a\ud800")
+    with pytest.raises(PumiceError, match="no break"):
+        tokenizer.encode(" " * 12_000_000)
     with pytest.raises(PumiceError, match="token ids"):
         tokenizer.decode([-1])
 

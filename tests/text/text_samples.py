@@ -1,5 +1,5 @@
 """Small vocabularies, and a reply as each model family writes it."""
-# ruff: noqa: RUF001
+# ruff: noqa: E501, RUF001
 
 import random
 
