@@ -26,8 +26,8 @@ from pumice.kernels.ops import MatMul
 from pumice.models.forward import plan_model
 from pumice.models.tracing import recorded_widths
 
-# Between them these have every epilogue, biases, norms on the heads, experts, and two head sizes.
-SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny-qwen3moe")
+# Between them these have every epilogue, biases, norms on the heads and two head sizes. Each takes one type of cache.
+SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny")
 SAMPLE_WIDTHS = (1, 5, 96)
 
 

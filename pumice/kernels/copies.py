@@ -67,7 +67,11 @@ class StridedCopy:
             along,
             *(self.source_strides[axis] for axis in axes if axis != axes[1] and self.extents[axis] > 1),
         ]
-        tiles = ceil_div(across, constants["tile"]) * ceil_div(along, constants["tile"]) * math.prod(batches)
+        tiles = (
+            ceil_div(across, constants["tile"])
+            * ceil_div(along, constants["tile"] * per_vector // 4)
+            * math.prod(batches)
+        )
         return _grid(tiles), {**arguments, "aligned": all(offset % per_vector == 0 for offset in offsets)}
 
 

@@ -1,4 +1,4 @@
-# Compiled from published driver reports and specifications, not saved from the device. Memory sizes are nominal.
+# Saved from the device with `pumice devices --save`.
 version: 1
 name: NVIDIA H100 80GB HBM3
 vendor_id: 0x10de
@@ -6,8 +6,13 @@ device_id: 0x2330
 device_type: discrete
 driver_id: 4
 driver_name: NVIDIA
-heaps: [{size: 85899345920, device_local: true}]
+driver_version: 580.178.04
+platform: linux
+heaps:
+- {size: 85520809984, device_local: true}
+- {size: 101346296832, device_local: false}
 max_allocation: 4292870144
+max_workgroup: 1024
 shared_memory: 49152
 cores: 132
 waves_per_core: 64

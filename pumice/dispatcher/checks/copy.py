@@ -13,7 +13,7 @@ from pumice.kernels.ops import Copy
 if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
 
-SHAPES = ((72, 136, 8, 2), (3, 67, 71, 1))  # aligned to 16 bytes, and ragged
+SHAPES = ((136, 72, 8, 2), (131, 3, 71, 1))  # aligned to 16 bytes, and ragged
 ORDERS = {"copy_plain": [(0, 1, 2, 3)], "copy_tiled": [(2, 1, 0, 3), (1, 2, 0, 3)], "copy_strided": [(3, 0, 1, 2)]}
 
 
