@@ -39,7 +39,7 @@ KV_TYPES = {  # to the nearest type that pumice stores
 }
 
 # fmt: off
-IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in {
+ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
     "Model": [
         ("-m --model PATH $MODEL", "model", text, "a GGUF file or a safetensors folder"),
         ("-hf -hfr --hf-repo REPO[:QUANT] $HF_REPO", "hf_repo", text, "download it from Hugging Face"),
@@ -129,7 +129,8 @@ IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in
         ("-h --help --usage", "help", boolean, "print this and exit"),
         ("--version", "version", boolean, "print the version and exit"),
     ],
-}.items()}
+}
+IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in ROWS.items()}
 
 # These change speed or memory at most. Each is accepted, with a line in the log that gives the reason.
 WITHOUT_EFFECT = {

@@ -199,7 +199,7 @@ def main() -> None:
         link = Link(port, secret)
     except (EOFError, OSError):
         return  # the server has gone already
-    logging.getLogger().addHandler(logging.handlers.QueueHandler(link))
+    logging.getLogger().addHandler(logging.handlers.QueueHandler(link))  # type: ignore[arg-type]  # it only puts
     logging.getLogger("pumice").setLevel(log_level)
     try:
         run(Engine(settings, lambda what, fraction: link.send(Loading(what, fraction))), link)

@@ -60,6 +60,7 @@ class Front:
 
     def _deploy(self) -> Any:
         settings = self._settings
+        router: dict[str, Any] = {"request_router_class": ROUTER, "request_router_kwargs": ROUTING}
         deployment = serve.deployment(
             Replica,
             num_replicas=settings.replicas,
@@ -70,7 +71,7 @@ class Front:
             health_check_period_s=2,
             graceful_shutdown_wait_loop_s=0.1,
             graceful_shutdown_timeout_s=1,
-            request_router_config=RequestRouterConfig(request_router_class=ROUTER, request_router_kwargs=ROUTING),
+            request_router_config=RequestRouterConfig(**router),
             logging_config={"enable_access_log": False, "log_level": "WARNING"},
         )
         log.info("loading the model on %d replicas", settings.replicas)
@@ -132,7 +133,7 @@ class Front:
         error = ApiError(503, "the server is stopping" if self._stopped.is_set() else "the replica failed or is full")
         if not started:
             raise error
-        event = b"event: error\ndata: %b\n\n" % error_response(error, path).body
+        event = b"event: error\ndata: %b\n\n" % bytes(error_response(error, path).body)
         await send({"type": "http.response.body", "body": event})
 
 
