@@ -56,3 +56,15 @@ classes:
   apple-silicon:
     when: {vendor: apple}
   other: {}
+
+# Core counts, which decide how far K is split, where the driver gives none.
+cores:
+  - {cores: 6, when: {vendor: intel, device_id: 0x56a6}}
+  - {cores: 8, when: {vendor: intel, device_id: [0x5693, 0x56a5, 0x56b1]}}
+  - {cores: 12, when: {vendor: intel, device_id: [0x5697, 0xb080]}}
+  - {cores: 16, when: {vendor: intel, device_id: [0x5692, 0x56b3, 0xe212]}}
+  - {cores: 18, when: {vendor: intel, device_id: 0xe20c}}
+  - {cores: 20, when: {vendor: intel, device_id: [0xe20b, 0xe211]}}
+  - {cores: 24, when: {vendor: intel, device_id: 0x56a2}}
+  - {cores: 28, when: {vendor: intel, device_id: [0x5691, 0x56a1]}}
+  - {cores: 32, when: {vendor: intel, device_id: [0x56a0, 0x5690]}}

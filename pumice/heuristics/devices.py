@@ -33,6 +33,16 @@ def device_class(device: DeviceFacts) -> str:
     return str(describe(device)["class"])
 
 
+@cache
+def core_count(device: DeviceFacts) -> int:
+    """The driver's figure, else the table's, else 0."""
+    rows = (row.fields("key", ("cores", "when")) for row in vocabulary.device_tables()["cores"].each())
+    listed = (
+        row["cores"].integer() for row in rows if read_guard(row, vocabulary.device_keys()).holds(describe(device))
+    )
+    return device.cores or next(listed, 0)
+
+
 def banner(index: int, device: DeviceFacts) -> str:
     """The line that llama.cpp prints for a device, which scripts parse."""
     cores = "NV_coopmat2" if device.coopmat2 else "KHR_coopmat" if device.matrix_shapes else "none"

@@ -39,7 +39,11 @@ def load_overrides(
     """Raises PumiceError for a mistake in a file. Under a profile, nothing measured on `device` is loaded."""
     subject = load_profile(profile) if isinstance(profile, str | Path) else profile
     paths = [rule_files] if isinstance(rule_files, str | Path) else rule_files
-    user_rules = [rule for path in paths for rule in read_rules(Path(path), Layer.USER)]
+    user_rules: list[Rule] = []
+    for path in paths:
+        user_rules += (found := read_rules(Path(path), Layer.USER))
+        if not found:
+            log.warning("%s holds no rules", path)
     verdicts = {} if subject else read_confirmations(device)
     overrides = Overrides(
         rules=(*([] if subject else read_tuned_rules(device)), *user_rules),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
 from pumice.device_facts import DeviceFacts
-from pumice.heuristics.devices import describe
+from pumice.heuristics.devices import core_count, describe
 from pumice.heuristics.rule_files import shipped_rules
 from pumice.heuristics.rules import Facts, Rule
 from pumice.kernels.kernel import Kernel
@@ -49,8 +49,8 @@ class Rulebook:
         reported = self._facts(subject)
         self.withdrawn = self._withdrawals(reported)
         # A plan must suit the device that the rules see, and run on the present one. They differ under a profile.
-        self.subject = _without(subject, self.withdrawn)
-        self.device = _without(device, self._withdrawals(self._facts(device)))
+        self.subject = _corrected(subject, self.withdrawn)
+        self.device = _corrected(device, self._withdrawals(self._facts(device)))
         self.facts = {**self._facts(self.subject), "class": reported["class"]}
         self.rules = [rule for rule in self._in_force(reported) if rule.guard.may_hold(self.facts)]
         if overrides.deterministic:
@@ -87,8 +87,9 @@ def rulebook(device: DeviceFacts, overrides: Overrides) -> Rulebook:
     return Rulebook(device, overrides)
 
 
-def _without(device: DeviceFacts, capabilities: Mapping[str, Rule]) -> DeviceFacts:
-    return dataclasses.replace(device, **{name: type(getattr(device, name))() for name in capabilities})
+def _corrected(device: DeviceFacts, withdrawn: Mapping[str, Rule]) -> DeviceFacts:
+    emptied = {name: type(getattr(device, name))() for name in withdrawn}
+    return dataclasses.replace(device, cores=core_count(device), **emptied)
 
 
 def _varies_with_width(rule: Rule) -> bool:

@@ -24,7 +24,7 @@ Kind = type | tuple[str, ...]
 
 @cache
 def device_tables() -> dict[str, Value]:
-    return read_document(CONFIGS / "devices.yaml", ("vendors", "drivers", "classes"))
+    return read_document(CONFIGS / "devices.yaml", ("vendors", "drivers", "classes", "cores"))
 
 
 @cache

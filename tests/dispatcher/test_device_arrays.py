@@ -4,6 +4,7 @@ import logging
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -74,6 +75,13 @@ def test_copies_of_contiguous_arrays_and_into_strided_ones(device):
     device.copy(source.T, out=target[:, ::2])
     assert device.last_plan.kernel.name == "copy_strided"
     assert np.array_equal(target[:, ::2], source.T) and not target[:, 1::2].any()
+
+
+def test_the_manuals_example_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text(encoding="utf-8")
+    names = {}
+    exec(manual.split("```python")[1].split("```")[0], names)
+    assert error(names["transposed"].T, names["inputs"] @ names["weights"].T) < 0.02
 
 
 def test_bad_arrays_get_a_message(device):

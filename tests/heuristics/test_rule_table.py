@@ -186,6 +186,12 @@ def test_coopmat1_exceptions():
     assert plan(replace(load_profile("arc-a770"), driver_id=5), matmul(512)).kernel.family == "int_dot"
 
 
+def test_k_is_split_by_the_listed_cores_of_a_gpu_whose_driver_names_none():
+    arc, op = load_profile("arc-a770"), matmul(32, m=256, k=8192)
+    assert arc.cores == 0 and constant("split_k", arc, op) > 1
+    assert constant("split_k", replace(arc, device_id=0x1234), op) == 1
+
+
 def test_intel_on_windows_keeps_one_column_off_int_dot():
     windows = replace(load_profile("arc-b580"), driver_id=5, platform="win32")
     families = [plan(windows, matmul(n, type)).kernel.family for n, type in ((1, "q4_0"), (2, "q4_0"), (1, "q6_k"))]
