@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from pydantic_core import ErrorDetails
 
 from pumice.server.errors import ApiError, FieldError
-from pumice.server.limits import MAX_NESTING
+from pumice.server.limits import MAX_ITEMS, MAX_NESTING
 
 T = TypeVar("T")
 Items = Annotated[list[T], Field(fail_fast=True)]  # a million wrong items cost one error
@@ -66,6 +66,10 @@ def check_values(container: dict[str, Any] | list[Any], path: Path) -> None:
     """Refuses what Python's parser lets through and nothing downstream can handle."""
     if len(path) >= MAX_NESTING:
         raise FieldError(spell(path[:3]), f"is nested more than {MAX_NESTING} levels deep")
+    if len(container) > MAX_ITEMS:
+        raise FieldError(spell(path) or "body", f"has more than {MAX_ITEMS} items")
+    if isinstance(container, list) and set(map(type, container)) <= {int}:  # token ids, at C's speed
+        return
     entries: Iterable[tuple[str | int, object]] = (
         container.items() if isinstance(container, dict) else enumerate(container)
     )

@@ -24,6 +24,7 @@ def within_schema_limit(value: T) -> T:
 
 Limited = Annotated[T, AfterValidator(within_schema_limit)]
 Count = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit
+TokenLimit = Annotated[int, Field(ge=-2)]  # below 0 is to the end of the context
 Choices = Annotated[int, Field(ge=1, le=MAX_CHOICES)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -77,9 +78,9 @@ class ResponseFormat(JsonSchemaFormat):
 
 class GenerationFields(Fields):
     stream: bool = False
-    max_tokens: Count | None = None
-    max_completion_tokens: Count | None = None
-    n_predict: Count | None = None
+    max_tokens: TokenLimit | None = None
+    max_completion_tokens: TokenLimit | None = None
+    n_predict: TokenLimit | None = None
     stop: StopString | StopStrings = []
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
     ignore_eos: bool = False

@@ -2,6 +2,8 @@
 
 MAX_BODY_BYTES = 16 << 20
 MAX_NESTING = 64
+MAX_ITEMS = 1 << 20  # in one list or object
+MAX_MESSAGES = 20_000
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
 MAX_SCHEMA_BYTES = 1 << 20  # of one schema or grammar, and of all tools together

@@ -15,6 +15,7 @@ from pumice.server.job import Job, ThinkingBudget, request_ids
 from pumice.server.limits import MAX_BATCH_TOKENS, MAX_CHOICES
 from pumice.server.options import ServiceOptions
 from pumice.text.chat import Chat, ChatPrompt, ChatRequest
+from pumice.text.detokenizer import Detokenizer
 from pumice.text.grammar import gbnf_grammar, json_grammar, reply_grammar
 from pumice.text.tokenizer import Tokenizer
 
@@ -87,7 +88,7 @@ class Service:
         first = Request(
             id=0,
             prompt=[],
-            max_tokens=None if fields.token_limit == -1 else fields.token_limit,
+            max_tokens=None if (fields.token_limit or 0) < 0 else fields.token_limit,
             stop_tokens=(
                 *self.tokenizer.end_of_generation,
                 *self.checked_tokens(fields.stop_token_ids, "stop_token_ids"),
@@ -104,7 +105,9 @@ class Service:
             for sample in range(samples)
         ]
         budget = self._budget(fields, chat) if chat else None
-        return Job(choices, samples, tuple(stop for stop in fields.stop_strings if stop), chat, budget)
+        stops = tuple(stop for stop in fields.stop_strings if stop)
+        Detokenizer(self.tokenizer, stops).finish()  # compiles their pattern now, off the loop if they are many
+        return Job(choices, samples, stops, chat, budget)
 
     def sampling(self, fields: GenerationFields) -> Sampling:
         values = {name: getattr(fields, name) for name in Sampling.__dataclass_fields__}

@@ -73,6 +73,8 @@ def nested(depth):
         (TEXT, {"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop: "),
         (TEXT, {"stop": "a" * (limits.MAX_STOP_CHARACTERS + 1)}, "stop: "),
         (TEXT, {"json_schema": {"title": "a" * limits.MAX_SCHEMA_BYTES}}, "json_schema: is larger than the limit"),
+        (TEXT, {"prompt": [1] * (limits.MAX_ITEMS + 1)}, "prompt: has more than"),
+        (CHAT, {"messages": HI * (limits.MAX_MESSAGES + 1)}, "messages: list should have at most"),
         (TEXT, {"other": nested(limits.MAX_NESTING)}, "other[0][0]: is nested more than"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type: 'image' is not supported"),
         (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type: "),

@@ -15,7 +15,7 @@ import pumice
 from pumice.cli.chat import answer, converse
 from pumice.errors import PumiceError
 
-SMALL = {"context": 512, "slots": 2, "batch": 8, "max_draft": 0}  # few pipelines to build
+SMALL = {"context": 512, "slots": 2, "batch": 64, "max_draft": 0}  # few pipelines to build
 GREEDY = {"temperature": 0, "max_tokens": 8, "ignore_eos": True}
 
 
@@ -98,7 +98,7 @@ def test_a_model_cannot_drive_the_terminal(llm, monkeypatch):
 
 
 def test_pumice_chat_answers_piped_input(tiny_model):
-    flags = ["-m", tiny_model, "-c", "512", "-np", "2", "-b", "8", "--spec-draft-n-max", "0"]
+    flags = ["-m", tiny_model, "-c", "512", "-np", "2", "-b", "64", "--spec-draft-n-max", "0"]
     command = [sys.executable, "-m", "pumice", "chat", *flags, "--grammar", 'root ::= "[b]yes"']
     result = subprocess.run(command, input="hi", capture_output=True, text=True, timeout=300)
     assert (result.returncode, result.stdout) == (0, "[b]yes\n"), result.stderr

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
 from pydantic_core import from_json
 
 from pumice.engine.protocol import Usage
@@ -12,8 +11,10 @@ from pumice.server.dialects.blocks import Block, BlockReply
 from pumice.server.dialects.conversation import (
     READS_TEXT,
     ConversationFields,
+    History,
     Name,
     Text,
+    chat_message,
     effort_kwargs,
     function_call,
     function_tool,
@@ -56,13 +57,13 @@ class Turn(Fields):
         blocks = {kind: [block for block in self.content if block.type == kind] for kind in BLOCK_TYPES}
         for result in blocks["tool_result"]:
             yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": plain(result.content)}
-        message: JSON = {"role": self.role, "content": "\n".join(block.text for block in blocks["text"])}
-        if blocks["thinking"]:
-            message["reasoning_content"] = "\n".join(block.thinking for block in blocks["thinking"])
-        if blocks["tool_use"]:
-            message["tool_calls"] = [function_call(use.id, use.name, use.input) for use in blocks["tool_use"]]
         if len(blocks["tool_result"]) < len(self.content) or not self.content:
-            yield message
+            yield chat_message(
+                self.role,
+                "\n".join(block.text for block in blocks["text"]),
+                reasoning_content="\n".join(block.thinking for block in blocks["thinking"]),
+                tool_calls=[function_call(use.id, use.name, use.input) for use in blocks["tool_use"]],
+            )
 
 
 class AnthropicTool(Fields):
@@ -89,7 +90,7 @@ class OutputConfig(Fields):
 
 
 class MessagesBody(ConversationFields):
-    messages: Annotated[Items[Turn], Field(min_length=1)]
+    messages: History[Turn]
     system: Text = ""
     stop_sequences: StopStrings = []
     tools: Limited[Items[AnthropicTool]] = []

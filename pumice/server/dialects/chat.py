@@ -1,17 +1,17 @@
 """OpenAI's /v1/chat/completions."""
 
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
-
-from pydantic import Field
+from typing import ClassVar, Literal
 
 from pumice.server.body import Fields, Items
 from pumice.server.dialects.conversation import (
     ConversationFields,
     Function,
+    History,
     Name,
     Text,
     ToolType,
+    chat_message,
     effort_kwargs,
     function_call,
     named_choice,
@@ -46,14 +46,15 @@ class Message(Fields):
     tool_call_id: str = ""
 
     def as_dict(self) -> JSON:
-        """Only the keys in use: some templates take a key's presence as its truth."""
-        optional = {
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": [function_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls],
-            "tool_call_id": self.tool_call_id,
-        }
-        return {"role": self.role, "content": plain(self.content)} | {k: v for k, v in optional.items() if v}
+        calls = [function_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        return chat_message(
+            self.role,
+            plain(self.content),
+            name=self.name,
+            reasoning_content=self.reasoning_content or self.reasoning,
+            tool_calls=calls,
+            tool_call_id=self.tool_call_id,
+        )
 
 
 class Tool(Fields):
@@ -62,7 +63,7 @@ class Tool(Fields):
 
 
 class ChatBody(ConversationFields, ChoiceFields):
-    messages: Annotated[Items[Message], Field(min_length=1)]
+    messages: History[Message]
     tools: Limited[Items[Tool]] = []
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
@@ -130,13 +131,9 @@ class ChatReply(ChoicesReply):
 
 def assistant_message(deltas: list[Delta]) -> JSON:
     reply = join(deltas)
-    message: JSON = {"role": "assistant", "content": reply.content}
-    if reply.reasoning:
-        message["reasoning_content"] = reply.reasoning
-    if reply.calls:
-        message["content"] = reply.content or None
-        message["tool_calls"] = [function_call(call.id, call.name, call.arguments) for call in reply.calls]
-    return message
+    calls = [function_call(call.id, call.name, call.arguments) for call in reply.calls]
+    content = None if calls and not reply.content else reply.content
+    return chat_message("assistant", content, reasoning_content=reply.reasoning, tool_calls=calls)
 
 
 def chunk_choice(index: int, delta: JSON) -> JSON:

@@ -6,9 +6,10 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, Field
 
-from pumice.server.body import Fields, Items
+from pumice.server.body import Fields, Items, T
 from pumice.server.errors import JSON
 from pumice.server.fields import GenerationFields
+from pumice.server.limits import MAX_MESSAGES
 from pumice.server.service import Service
 from pumice.text.chat import ChatPrompt, ChatRequest
 
@@ -25,6 +26,7 @@ def only(*kinds: str, hint: str) -> AfterValidator:
 
 
 READS_TEXT = "this server reads text only, not images, audio or files"
+History = Annotated[Items[T], Field(min_length=1, max_length=MAX_MESSAGES)]
 Name = Annotated[str, Field(min_length=1)]
 ToolType = Annotated[str, only("function", hint="tools must be functions that the client runs")]
 
@@ -58,6 +60,11 @@ def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
 
 def function_call(call_id: str, name: str, arguments: str | JSON) -> JSON:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat_message(role: str, content: str | None, **optional: object) -> JSON:
+    """With only the keys in use: some templates take a key's presence as its truth."""
+    return {"role": role, "content": content} | {key: value for key, value in optional.items() if value}
 
 
 def named_choice(name: str) -> JSON:

@@ -2,18 +2,18 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Annotated, ClassVar, Literal
-
-from pydantic import Field
 
 from pumice.server.body import Fields, Items
 from pumice.server.dialects.blocks import Block, BlockReply
 from pumice.server.dialects.conversation import (
     ConversationFields,
     Function,
+    History,
     Text,
     ToolType,
+    chat_message,
     effort_kwargs,
     function_call,
     named_choice,
@@ -22,7 +22,7 @@ from pumice.server.dialects.conversation import (
 )
 from pumice.server.dialects.reply import named_event, new_id, timings
 from pumice.server.errors import JSON, ApiError, FieldError
-from pumice.server.fields import Alternatives, Count, Limited, ResponseFormat
+from pumice.server.fields import Alternatives, Limited, ResponseFormat, TokenLimit
 from pumice.server.job import Event, Finish
 from pumice.server.service import Service
 from pumice.text.chat import ChatRequest
@@ -40,6 +40,10 @@ class InputItem(Fields):
     name: str = ""
     arguments: str = "{}"
     output: Text = ""
+
+    @property
+    def from_model(self) -> bool:
+        return self.role == "assistant" if self.type == "message" else self.type != "function_call_output"
 
 
 class TypedTool(Fields):
@@ -59,9 +63,9 @@ class ReasoningOptions(Fields):
 
 
 class ResponsesBody(ConversationFields):
-    input: str | Items[InputItem]
+    input: str | History[InputItem]
     instructions: str = ""
-    max_output_tokens: Count | None = None
+    max_output_tokens: TokenLimit | None = None
     tools: Limited[Items[FunctionTool]] = []
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
@@ -69,7 +73,7 @@ class ResponsesBody(ConversationFields):
     reasoning: ReasoningOptions | None = None
     include: Items[str] = []
     top_logprobs: Alternatives = 0
-    metadata: JSON = Field(default_factory=dict)
+    metadata: JSON = {}
 
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ConversationFields.refused,
@@ -92,11 +96,11 @@ class ResponsesBody(ConversationFields):
     def conversation(self) -> ChatRequest:
         if not self.input:
             raise FieldError("input", "is empty")
-        items = [InputItem(content=self.input)] if isinstance(self.input, str) else self.input
+        items = [InputItem.model_construct(content=self.input)] if isinstance(self.input, str) else self.input
         messages = [{"role": "system", "content": self.instructions}] if self.instructions else []
         choice, effort = self.tool_choice, self.reasoning.effort if self.reasoning else None
         return ChatRequest(
-            messages=messages + as_messages(items),
+            messages=[*messages, *as_messages(items)],
             tools=[tool.as_tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else named_choice(choice.name),
             parallel_tool_calls=self.parallel_tool_calls,
@@ -104,25 +108,25 @@ class ResponsesBody(ConversationFields):
         )
 
 
-def as_messages(items: list[InputItem]) -> list[JSON]:
+def as_messages(items: list[InputItem]) -> Iterator[JSON]:
     """A turn's reasoning, text and calls are separate items, and one chat message."""
-    messages: list[JSON] = []
-    for item in items:
-        if item.type == "function_call_output":
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": plain(item.output)})
+    for from_model, run in itertools.groupby(items, lambda item: item.from_model):
+        if from_model:
+            yield assistant_turn(list(run))
             continue
-        if item.type == "message" and item.role != "assistant":
-            messages.append({"role": item.role, "content": plain(item.content)})
-            continue
-        if not messages or messages[-1]["role"] != "assistant":
-            messages.append({"role": "assistant", "content": ""})
-        turn = messages[-1]
-        if item.type == "function_call":
-            turn.setdefault("tool_calls", []).append(function_call(item.call_id, item.name, item.arguments))
-        elif text := plain(item.content or item.summary):
-            key = "reasoning_content" if item.type == "reasoning" else "content"
-            turn[key] = f"{turn[key]}\n{text}" if turn.get(key) else text
-    return messages
+        for item in run:
+            if item.type == "function_call_output":
+                yield {"role": "tool", "tool_call_id": item.call_id, "content": plain(item.output)}
+            else:
+                yield {"role": item.role, "content": plain(item.content)}
+
+
+def assistant_turn(items: list[InputItem]) -> JSON:
+    def text(kind: str) -> str:
+        return "\n".join(plain(item.content or item.summary) for item in items if item.type == kind)
+
+    calls = [function_call(item.call_id, item.name, item.arguments) for item in items if item.type == "function_call"]
+    return chat_message("assistant", text("message"), reasoning_content=text("reasoning"), tool_calls=calls)
 
 
 class ResponsesReply(BlockReply):
