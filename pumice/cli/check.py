@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, product
 from typing import Annotated
 
 from typer import Option
@@ -11,24 +13,29 @@ from pumice.bench.shapes import SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.cli.kernel_options import Profile, progress_bar, step_launches, unloaded_model
 from pumice.cli.model_options import Device, Model, Repo, Rules
+from pumice.dispatcher.checks import CHECKS
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch, Planner
+from pumice.dispatcher.matmul import is_matvec
 from pumice.dispatcher.workloads import Bench, CopyWork, ProductWork, Workload
 from pumice.errors import PumiceError
 from pumice.heuristics.candidates import Candidate
 from pumice.heuristics.documents import suggestion
 from pumice.heuristics.report import op_label
+from pumice.heuristics.rules import Guard
+from pumice.heuristics.vocabulary import op_record
 from pumice.kernels.attentions import CACHE_BITS
 from pumice.kernels.catalogue import KERNELS
 from pumice.kernels.copies import ELEMENT_BYTES, permuted_copy
 from pumice.kernels.formats import FORMATS
-from pumice.kernels.ops import MatMul
+from pumice.kernels.ops import MatMul, RowOp
 from pumice.models.forward import plan_model
 from pumice.models.tracing import recorded_widths
 
 # Between them these have every epilogue, biases, norms on the heads and two head sizes. Each takes one type of cache.
 SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny")
 SAMPLE_WIDTHS = (1, 5, 96)
+SAMPLE_ROW = 128256
 
 
 def check(
@@ -63,9 +70,12 @@ def check(
     for name in names:
         faults = [(launch, verdict) for launch, verdict in verdicts[name] if verdict]
         total, failed = len(verdicts[name]), failed + len(faults)
-        print(f"  {name:<28}" + (f"{total - len(faults)} of {total} pipelines pass" if total else "not run"))
+        if total:
+            print(f"  {name:<28}{total - len(faults)} of {total} pipelines pass")
         for launch, verdict in faults:
             print(f"    FAILED {op_label(launch.variant.op)} {dict(launch.variant.chosen)}: {verdict}")
+    if idle := [name for name in names if not verdicts[name] and KERNELS[name].op in CHECKS]:
+        print(f"Not run, for want of a device feature or of an op that uses them: {', '.join(idle)}")
     if failed:
         raise PumiceError(
             f"{failed} of {len(unique)} pipelines are wrong on this device, and will not be used to serve"
@@ -75,17 +85,21 @@ def check(
 def _every_kernel(dispatcher: Dispatcher, names: list[str]) -> Iterator[Launch]:
     """Each kernel in turn is proposed for every op of a few small models, and for every type of weights."""
     models = [plan_model(synthetic_checkpoint(SHAPES[shape], "Q4_K_M", shape, 0)) for shape in SAMPLE_MODELS]
-    works: list[Workload] = [
-        ProductWork((MatMul(type, 256, width, 768),)) for type in FORMATS for width in SAMPLE_WIDTHS[::2]
-    ]
     orders = ((0, 1, 2, 3), (2, 1, 0, 3), (0, 2, 1, 3))
-    works += [CopyWork(permuted_copy(type, (8, 8, 8, 1), order)) for type in ELEMENT_BYTES for order in orders]
+    copies = [CopyWork(permuted_copy(type, (8, 8, 8, 1), order)) for type in ELEMENT_BYTES for order in orders]
     with Bench(dispatcher, rotate=False) as bench:
-        for name in names:
-            planner = Planner(dispatcher.facts, dispatcher.overrides.adding(Candidate(name).rule()))
+        for kernel in map(KERNELS.__getitem__, names):
+            on_rows = op_record(kernel.op) is RowOp
+            rule = Candidate(kernel.name).rule()
+            if on_rows:  # some have work only where a matmul does not absorb it
+                rule = replace(rule, guard=Guard(), options={"fuse": False})
+            planner = Planner(dispatcher.facts, dispatcher.overrides.adding(rule))
+            width = SAMPLE_WIDTHS[1 if is_matvec(kernel) else 2]
+            works: list[Workload] = [*copies, *(ProductWork((MatMul(type, 256, width, 768),)) for type in FORMATS)]
             launches = [launch for work in works for launch in work.trace(bench, planner)]
-            for model, cache_type in zip(models, CACHE_BITS, strict=False):
-                launches += (
-                    each for width in SAMPLE_WIDTHS for each in step_launches(model, planner, width, cache_type)
-                )
-            yield from (launch for launch in launches if launch.variant.kernel.name == name)
+            for (model, cache_type), width in product(zip(models, cycle(CACHE_BITS)), SAMPLE_WIDTHS):
+                launches += step_launches(model, planner, width, cache_type)
+            own = [launch for launch in launches if launch.variant.kernel is kernel]
+            if on_rows and not own and kernel.op in CHECKS:  # such as sampling, which is no part of a model's step
+                own = [Launch(planner.row_variant(kernel.op, 1, SAMPLE_ROW), (), {})]
+            yield from own
