@@ -18,6 +18,7 @@ COOPMAT2 = "VK_NV_cooperative_matrix2"
 INT_DOT = "VK_KHR_shader_integer_dot_product"
 SIZE_CONTROL = "VK_EXT_subgroup_size_control"
 STATISTICS = "VK_KHR_pipeline_executable_properties"
+MAINTENANCE4 = "VK_KHR_maintenance4"  # SPIR-V 1.6 gives the workgroup size in a way that needs it
 MEMORY_BUDGET = "VK_EXT_memory_budget"
 PORTABILITY = "VK_KHR_portability_subset"
 
@@ -76,6 +77,7 @@ class Adapter:
         self._optional = {
             COOPMAT1: vk.VkPhysicalDeviceCooperativeMatrixFeaturesKHR(),
             INT_DOT: vk.VkPhysicalDeviceShaderIntegerDotProductFeatures(),
+            MAINTENANCE4: vk.VkPhysicalDeviceMaintenance4Features(),
             SIZE_CONTROL: vk.VkPhysicalDeviceSubgroupSizeControlFeatures(),
             STATISTICS: vk.VkPhysicalDevicePipelineExecutablePropertiesFeaturesKHR(),
         }

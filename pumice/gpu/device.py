@@ -13,6 +13,7 @@ EXTENSIONS = {
     adapters.COOPMAT1,
     adapters.COOPMAT2,
     adapters.INT_DOT,
+    adapters.MAINTENANCE4,
     adapters.MEMORY_BUDGET,
     adapters.PORTABILITY,
     adapters.SIZE_CONTROL,

@@ -32,11 +32,12 @@ def _text(words: memoryview) -> str:
 
 @cache
 def read_interface(spirv: bytes) -> Interface:
-    names, member_names, spec_ids, offsets, codes, members, pointees = {}, {}, {}, {}, {}, {}, {}
+    names: dict[int, str] = {}
+    member_names, spec_ids, offsets, codes, members, pointees = {}, {}, {}, {}, {}, {}
     block = None
     for opcode, operands in _declarations(spirv):
         if opcode == NAME:
-            names[operands[0]] = _text(operands[1:])
+            names.setdefault(operands[0], _text(operands[1:]))  # a constant that another equals has both names
         elif opcode == MEMBER_NAME:
             member_names[operands[0], operands[1]] = _text(operands[2:])
         elif opcode == DECORATE and operands[1] == SPEC_ID:

@@ -17,9 +17,10 @@ FLAGS = ("--target-env=vulkan1.2",)
 
 
 def compile_glsl(source: str, defines: tuple[str, ...]) -> bytes:
-    command = ["glslc", *FLAGS, *(f"-D{define}" for define in defines), source, "-o", "-"]
+    target = "vulkan1.3" if "WORKGROUP_SCOPE" in defines else "vulkan1.2"  # coopmat2 needs SPIR-V 1.6
+    command = ["glslc", *FLAGS, f"--target-env={target}", *(f"-D{define}" for define in defines), source, "-o", "-"]
     spirv = subprocess.run(command, cwd=GLSL_DIR, check=True, stdout=subprocess.PIPE).stdout
-    subprocess.run(["spirv-val", "--target-env", "vulkan1.2", "-"], input=spirv, check=True)
+    subprocess.run(["spirv-val", "--target-env", target, "-"], input=spirv, check=True)
     return spirv
 
 

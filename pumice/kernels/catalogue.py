@@ -7,6 +7,8 @@ from pumice.kernels.kernel import Constants, Kernel, require
 from pumice.kernels.matmuls import MATMULS
 from pumice.kernels.ops import RowOp
 from pumice.kernels.sampling import KERNELS as SAMPLING_KERNELS
+from pumice.kernels.tiled_attentions import TILED_ATTENTIONS
+from pumice.kernels.tiled_matmuls import TILED_MATMULS
 
 
 def _fit_rows(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
@@ -29,8 +31,21 @@ ROW_KERNELS = (
     _row_kernel("rotations", 64),
     _row_kernel("norm", 256),
     _row_kernel("finish", 128),
+    _row_kernel("soft_cap", 256),
+    Kernel("layer_input", "layer_input", "fp32", "layer_input.comp", fit=_fit_head_stage),
     Kernel("head_stage", "head_stage", "fp32", "head_stage.comp", fit=_fit_head_stage),
     Kernel("probe_fragments", "probe_fragments", "coopmat1", "probe_fragments.comp", needs=("fp16", "matrix_shapes")),
 )
 
-KERNELS = {kernel.name: kernel for kernel in (*MATMULS, *ATTENTIONS, *ROW_KERNELS, *SAMPLING_KERNELS, *COPY_KERNELS)}
+KERNELS = {
+    kernel.name: kernel
+    for kernel in (
+        *MATMULS,
+        *TILED_MATMULS,
+        *ATTENTIONS,
+        *TILED_ATTENTIONS,
+        *ROW_KERNELS,
+        *SAMPLING_KERNELS,
+        *COPY_KERNELS,
+    )
+}

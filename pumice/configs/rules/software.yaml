@@ -5,3 +5,8 @@ rules:
     when: {class: software}
     forbid: [coopmat1, fp16]
     evidence: {reasoned: "a CPU emulates cooperative matrices and fp16 arithmetic"}
+
+  - id: software-matvec
+    when: {class: software, op: mul_mat}
+    use: matvec_float
+    evidence: {reasoned: "a CPU has no shared memory that is faster than any other"}
