@@ -38,6 +38,19 @@ class Heads:
 
 
 @dataclass(frozen=True)
+class HeadStage:
+    """What some architectures do between the QKV projection and attention, besides RoPE and a norm over heads."""
+
+    values_normed: bool = False  # along with queries and keys, but without weights
+    queries_only: bool = False  # the keys and values are an earlier layer's
+    growth: float = 0.0  # queries are multiplied by 1 + growth * log(1 + position // growth_period)
+    growth_period: int = 1
+
+
+PLAIN_HEADS = HeadStage()
+
+
+@dataclass(frozen=True)
 class Cache:
     keys: Buffer
     values: Buffer
@@ -111,9 +124,11 @@ def project_heads(
     table: Buffer,
     places: Buffer,
     norm: Norm | None,
+    stage: HeadStage = PLAIN_HEADS,
+    positions: Buffer | None = None,
 ) -> Buffer:
     """Caches the step's keys and values and returns its queries. `norm` has the queries' weights, then the keys'."""
-    in_epilogue = norm is None and cache.key_type == cache.value_type == "f16"
+    in_epilogue = norm is None and stage == PLAIN_HEADS and cache.key_type == cache.value_type == "f16"
     product = Product(ops.planner, matrix, ops.columns, "rope" if in_epilogue else "store", "attn_qkv")
     inputs = source(product)
     queries = ops.scratch.get("queries", ops.columns * heads.queries * heads.size * 2)
@@ -124,7 +139,8 @@ def project_heads(
         )
         ops.multiply(product, inputs, epilogue, product.fuses)
         return queries
-    features = {"head_normed": norm is not None, "biased": matrix.bias is not None}
+    features = {"head_normed": norm is not None, "biased": matrix.bias is not None, "queries_grow": stage.growth > 0}
+    features |= {"values_normed": stage.values_normed, "queries_only": stage.queries_only}
     variant = ops.planner.row_variant("head_stage", ops.columns, heads.size, **cache.constants(heads), **features)
     arguments |= {
         "shares": ops.shares(product, inputs),
@@ -133,6 +149,9 @@ def project_heads(
         "input_width": matrix.rows,
         "split_stride": product.share_floats,
         "splits": product.splits,
+        "positions": positions,
+        "growth": stage.growth,
+        "growth_period": stage.growth_period,
     }
     if norm:
         arguments |= {"norm_weights": norm.weights, "epsilon": norm.epsilon}

@@ -23,6 +23,7 @@ Source = Callable[[Product], Inputs]
 class Norm:
     weights: Buffer
     epsilon: float
+    stream_scale: float = 1.0  # of a post-norm: multiplies the stream once the addition is made
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,10 @@ class Ops:
             return Inputs({form: self._prepare(x, "normed", form, norm, picks) for form in consumer.forms})
 
         return produce
+
+    def copied(self, x: Stream, norm: Norm | None = None) -> Source:
+        """The stream as it is, or normalised, in buffers that no matmul's epilogue writes."""
+        return lambda consumer: Inputs({form: self._prepare(x, "copied", form, norm) for form in consumer.forms})
 
     def add(self, x: Stream, matrix: Matrix, source: Source, label: str, post_norm: Norm | None = None) -> None:
         """x += matrix @ source, normalised first if there is a post-norm."""
@@ -214,6 +219,7 @@ class Ops:
             }
             if add.post_norm:
                 arguments |= {"post_norm_weights": add.post_norm.weights, "epsilon": add.post_norm.epsilon}
+                arguments["stream_scale"] = add.post_norm.stream_scale
         variant = self.planner.row_variant("norm", self.columns, x.depth, **constants)
         self.launches.append(Launch(variant, (self.columns,), arguments, "norm" if norm else "convert"))
         return outputs

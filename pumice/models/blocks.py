@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.dispatcher.attention import Heads, attend, project_heads
+from pumice.dispatcher.attention import PLAIN_HEADS, Heads, HeadStage, attend, project_heads
 from pumice.dispatcher.matrices import Matrix, Rows
 from pumice.dispatcher.ops import Norm, Stream
 from pumice.gpu.memory import Buffer
@@ -27,11 +27,14 @@ class SelfAttention:
     output: Matrix
     sinks: Buffer | None = None
     post_norm: Norm | None = None
+    stage: HeadStage = PLAIN_HEADS
 
     def __call__(self, step: Step, x: Stream) -> None:
         ops, cache, rotations = step.ops, step.caches[self.cache], step.rotations[self.rope]
         normed = ops.norm(x, self.norm)
-        queries = project_heads(ops, self.qkv, normed, self.heads, cache, rotations, step.places, self.head_norm)
+        queries = project_heads(
+            ops, self.qkv, normed, self.heads, cache, rotations, step.places, self.head_norm, self.stage, step.positions
+        )
         attended = attend(ops, queries, self.heads, cache, step.work[self.heads], step.pages, self.sinks)
         ops.add(x, self.output, attended, "attn_output", self.post_norm)
 
@@ -49,46 +52,84 @@ class FeedForward:
         step.ops.add(x, self.down, hidden, "ffn_down", self.post_norm)
 
 
-def load_heads(reader: Reader) -> Heads:
-    queries = reader.count("attention.head_count")
-    kv = reader.count("attention.head_count_kv", queries)
-    size = reader.count("attention.key_length", reader.count("embedding_length") // queries)
-    reader.expect("attention.value_length", size)
-    if queries % kv or not size or size % 32 or queries * size % STEP_COLUMNS:
+def load_heads(reader: Reader, layer: str = "blk.0", suffix: str = "") -> Heads:
+    """`suffix` is "_swa" where sliding-window layers have a head size of their own."""
+    queries = reader.layer_count("attention.head_count", layer)
+    kv = reader.layer_count("attention.head_count_kv", layer, queries)
+    size = reader.count(f"attention.key_length{suffix}", reader.count("embedding_length") // max(queries, 1))
+    reader.expect(f"attention.value_length{suffix}", size)
+    if not queries * kv * size or queries % kv or size % 32 or queries * size % STEP_COLUMNS:
         raise reader.fault(f"attention with {queries} query heads and {kv} KV heads of size {size} is not supported")
     return Heads(size, queries, kv, scale=size**-0.5)
 
 
-def load_attention(reader: Reader, model: Model, layer: str, heads: Heads, rope: Rope) -> SelfAttention:
-    """Biases and norms over each head are taken if the file has them."""
+def load_attention(
+    reader: Reader,
+    model: Model,
+    layer: str,
+    heads: Heads,
+    rope: Rope,
+    stage: HeadStage = PLAIN_HEADS,
+    shared_cache: int | None = None,
+) -> SelfAttention:
+    """Biases and norms over each head are taken if the file has them. `shared_cache` is an earlier layer's."""
     width, layout = model.config.width, reader.layout
-    counts = {"q": heads.queries * heads.size, "k": heads.kv * heads.size, "v": heads.kv * heads.size}
-    q, k, v = (reader.rows(f"{layer}.attn_{part}", count, width) for part, count in counts.items())
+    stage = replace(stage, queries_only=shared_cache is not None)
+    counts = {part: (heads.queries if part == "q" else heads.kv) * heads.size for part in "qkv"}
+    rows, biases = _load_projections(reader, layer, counts, width, stage)
     bias = head_norm = None
-    if any(reader.has(f"{layer}.attn_{part}.bias") for part in counts):
-        q_bias, k_bias, v_bias = (reader.floats(f"{layer}.attn_{part}.bias", count) for part, count in counts.items())
-        bias = np.concatenate([_paired(q_bias, rope), _paired(k_bias, rope), v_bias])
+    if biases:
+        bias = np.concatenate([_paired(each, rope) for each in biases[:2]] + biases[2:])
     if reader.has(f"{layer}.attn_q_norm.weight"):
-        weights = [_paired(reader.floats(f"{layer}.attn_{part}_norm.weight", heads.size), rope) for part in "qk"]
+        parts = "qq" if stage.queries_only else "qk"
+        weights = [_paired(reader.floats(f"{layer}.attn_{part}_norm.weight", heads.size), rope) for part in parts]
         head_norm = Norm(layout.vector(np.concatenate(weights)), reader.epsilon)
+    elif stage.values_normed:
+        raise reader.fault(f"the tensor {layer}.attn_q_norm.weight is missing")
     output = reader.rows(f"{layer}.attn_output", width, counts["q"])
-    model.caches.append(heads)
+    if shared_cache is None:
+        model.caches.append(heads)
     if rope not in model.ropes:
         model.ropes.append(rope)
     return SelfAttention(
         heads,
-        cache=len(model.caches) - 1,
+        cache=len(model.caches) - 1 if shared_cache is None else shared_cache,
         rope=rope,
         norm=reader.norm(f"{layer}.attn_norm", width),
-        qkv=layout.stack([_paired_rows(q, rope), _paired_rows(k, rope), v], bias),
+        qkv=layout.stack([_paired_rows(each, rope) for each in rows[:2]] + rows[2:], bias),
         head_norm=head_norm,
         output=layout.stack([output], reader.bias(f"{layer}.attn_output", width)),
+        stage=stage,
     )
 
 
-def load_feed_forward(reader: Reader, model: Model, layer: str) -> FeedForward:
-    width, hidden = model.config.width, reader.count("feed_forward_length")
-    gate, up = (reader.rows(f"{layer}.ffn_{part}", hidden, width) for part in ("gate", "up"))
+def _load_projections(
+    reader: Reader, layer: str, counts: dict[str, int], width: int, stage: HeadStage
+) -> tuple[list[Rows], list[NDArray[np.float32]]]:
+    """The rows and any biases of the queries, keys and values."""
+    parts, fused, sizes = "q" if stage.queries_only else "qkv", f"{layer}.attn_qkv", list(counts.values())
+    if stage.queries_only:
+        reader.skip(f"{layer}.attn_k")
+        reader.skip(f"{layer}.attn_v")
+    if reader.has(f"{fused}.weight"):
+        rows, bias = reader.parts(fused, sizes, width)[: len(parts)], reader.bias(fused, sum(sizes))
+        return rows, [] if bias is None else np.split(bias, np.cumsum(sizes))[: len(parts)]
+    if stage.values_normed and not reader.has(f"{layer}.attn_v.weight"):
+        parts = parts.replace("v", "k")  # the values are then the keys, without the norm's weights and RoPE
+    rows = [reader.rows(f"{layer}.attn_{part}", counts[part], width) for part in parts]
+    biased = any(reader.has(f"{layer}.attn_{part}.bias") for part in parts)
+    return rows, [reader.floats(f"{layer}.attn_{part}.bias", counts[part]) for part in parts if biased]
+
+
+def load_feed_forward(reader: Reader, model: Model, layer: str, fused: bool = False) -> FeedForward:
+    """If `fused`, the tensor ffn_up has the gate's rows first."""
+    width, hidden = model.config.width, reader.layer_count("feed_forward_length", layer)
+    if not hidden:
+        raise reader.fault(f"{reader.architecture}.feed_forward_length is 0 for {layer}")
+    if fused:
+        gate, up = reader.parts(f"{layer}.ffn_up", [hidden, hidden], width)
+    else:
+        gate, up = (reader.rows(f"{layer}.ffn_{part}", hidden, width) for part in ("gate", "up"))
     biases = None
     if reader.has(f"{layer}.ffn_gate.bias"):
         biases = np.stack([reader.floats(f"{layer}.ffn_{part}.bias", hidden) for part in ("gate", "up")])

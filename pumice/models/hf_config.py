@@ -1,14 +1,12 @@
 """Turns a Hugging Face config.json into GGUF's hyperparameter keys. To add a family, add a row to FAMILIES."""
 
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pumice.errors import PumiceError
+from pumice.models import hf_extras
+from pumice.models.hf_rope import rope_keys, rope_settings
 
 Config = Mapping[str, Any]
 
@@ -20,7 +18,14 @@ class Family:
     norm_offset: float = 0.0  # GGUF folds this into every norm's weight
     activation: str = "silu"
     defaults: Config = field(default_factory=dict)  # what transformers assumes when config.json is silent
+    extra_keys: Callable[[Config, Config], Config] = lambda config, keys: {}
 
+
+_GELU = "gelu_pytorch_tanh"
+_GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True}
+_GEMMA |= {"max_position_embeddings": 131072}
+_GEMMA3 = {**_GEMMA, "vocab_size": 262208, "rope_theta": 1e6, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+_GEMMA4 = {**_GEMMA, "vocab_size": 262144, "hidden_size_per_layer_input": 256, "sliding_window": 512}
 
 FAMILIES = {
     "llama": Family("llama", interleaves_qk=True),
@@ -28,6 +33,10 @@ FAMILIES = {
     "mixtral": Family("llama", interleaves_qk=True, defaults={"rope_theta": 1e6}),
     "qwen2": Family("qwen2", defaults={"use_sliding_window": False}),
     "qwen3": Family("qwen3", defaults={"use_sliding_window": False, "head_dim": 128}),
+    "phi3": Family("phi3", defaults={"rms_norm_eps": 1e-5}, extra_keys=hf_extras.phi3),
+    "ministral3": Family("mistral3", interleaves_qk=True, extra_keys=hf_extras.ministral3),
+    "gemma3_text": Family("gemma3", norm_offset=1.0, activation=_GELU, defaults=_GEMMA3, extra_keys=hf_extras.gemma3),
+    "gemma4_text": Family("gemma4", activation=_GELU, defaults=_GEMMA4, extra_keys=hf_extras.gemma4),
     "qwen3_moe": Family("qwen3moe", defaults={"use_sliding_window": False, "norm_topk_prob": False}),
 }
 
@@ -46,8 +55,14 @@ _OPTIONAL_KEYS = {
     "moe_intermediate_size": "expert_feed_forward_length",
 }
 # Settings that change the result and that GGUF has no key for, with the only value that it can express.
-_FIXED = {"norm_topk_prob": True, "use_sliding_window": False, "partial_rotary_factor": 1.0, "rope_interleaved": False}
+_FIXED = {"norm_topk_prob": True, "use_sliding_window": False, "rope_interleaved": False, "enable_moe_block": False}
+_WRAPPERS = ("gemma3", "gemma4", "mistral3")  # of a text model and a vision model
 _MAX_COUNT = 1 << 24
+
+
+def text_config(config: Config) -> Config:
+    """The settings of the model's text part."""
+    return {**config, **config["text_config"]} if config.get("model_type") in _WRAPPERS else config
 
 
 def family_of(config: Config) -> Family:
@@ -63,7 +78,7 @@ def family_of(config: Config) -> Family:
 def hyperparameters(family: Family, config: Config) -> dict[str, Any]:
     """GGUF's keys, without the architecture's name in front."""
     config = {**family.defaults, **config}
-    for key, value in {**_FIXED, "hidden_act": family.activation}.items():
+    for key, value in {**_FIXED, "hidden_act": family.activation, "hidden_activation": family.activation}.items():
         if config.get(key) not in (None, value):
             raise PumiceError(f"config.json: {key} = {config[key]!r} is not supported")
     values: dict[str, Any] = {name: _count(config, key) for key, name in _REQUIRED_KEYS.items()}
@@ -71,24 +86,17 @@ def hyperparameters(family: Family, config: Config) -> dict[str, Any]:
     heads = values["attention.head_count"]
     head_size = _count(config, "head_dim", values["embedding_length"] // heads)
     values["attention.head_count_kv"] = _count(config, "num_key_value_heads", heads)
-    values["attention.key_length"] = values["attention.value_length"] = values["rope.dimension_count"] = head_size
+    values["attention.key_length"] = values["attention.value_length"] = head_size
     values["attention.layer_norm_rms_epsilon"] = float(config.get("rms_norm_eps", 1e-6))
-    values |= _rope_keys(_rope(config), values["context_length"])
-    if config.get("sliding_window") and config.get("use_sliding_window", True):
+    values |= rope_keys(rope_settings(config), values["context_length"], head_size)
+    if values["rope.dimension_count"] != head_size and family.architecture != "phi3":
+        raise PumiceError("config.json: a partial_rotary_factor other than 1 is not supported")
+    values |= family.extra_keys(config, values)
+    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
+    if windowed and "attention.sliding_window" not in values:
         # GGUF's llama has no window. Inside the window the result is the same, so the context ends there.
         values["context_length"] = min(values["context_length"], _count(config, "sliding_window"))
     return values
-
-
-def rope_factors(family: Family, config: Config, head_size: int) -> NDArray[np.float32] | None:
-    """Llama 3's scaling as GGUF's rope_freqs tensor: what each frequency is divided by."""
-    rope = _rope({**family.defaults, **config})
-    if rope["rope_type"] != "llama3":
-        return None
-    frequencies = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * math.pi)
-    kept = np.clip((turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"]), 0, 1)
-    return np.asarray(1 / (kept + (1 - kept) / rope["factor"]), np.float32)
 
 
 def _count(config: Config, key: str, default: int | None = None) -> int:
@@ -96,29 +104,3 @@ def _count(config: Config, key: str, default: int | None = None) -> int:
     if not isinstance(value, int) or not 0 < value <= _MAX_COUNT:
         raise PumiceError(f"config.json: {key} must be a whole number from 1 to {_MAX_COUNT}, not {value!r:.40}")
     return value
-
-
-def _rope(config: Config) -> dict[str, Any]:
-    """One view of the spellings that transformers 4 and 5 use."""
-    rope = {"rope_theta": config.get("rope_theta", 10000.0)}
-    rope |= config.get("rope_scaling") or config.get("rope_parameters") or {}
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    return rope
-
-
-def _rope_keys(rope: Config, context: int) -> dict[str, Any]:
-    kind = rope["rope_type"]
-    if kind not in ("default", "llama3", "linear", "yarn"):
-        raise PumiceError(f"config.json: RoPE scaling of type {kind!r} is not supported")
-    keys: dict[str, Any] = {"rope.freq_base": float(rope["rope_theta"])}
-    if kind in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": float(rope["factor"])}
-    if kind == "yarn":
-        original = rope.get("original_max_position_embeddings") or context
-        keys["rope.scaling.original_context_length"] = original
-        keys["context_length"] = max(context, int(original * rope["factor"]))
-        keys |= {f"rope.scaling.yarn_{key}": float(rope[key]) for key in ("beta_fast", "beta_slow") if rope.get(key)}
-    for key, value in {"attention_factor": None, "mscale": None, "truncate": True, "partial_rotary_factor": 1}.items():
-        if rope.get(key) not in (None, value):
-            raise PumiceError(f"config.json: the RoPE setting {key} = {rope[key]!r} is not supported")
-    return keys

@@ -48,7 +48,8 @@ def _vocabulary(tokenizer: Config, size: int) -> dict[str, Any]:
         raise PumiceError(f"tokenizer.json: {model['type']} vocabularies are not supported")
     is_sentencepiece = model.get("byte_fallback", False)
     entries = {index: (text, TokenType.NORMAL) for text, index in model["vocab"].items()}
-    for token in tokenizer.get("added_tokens", []):
+    # Text-only models keep their family's tokenizer, with image tokens that they have no embedding for.
+    for token in (token for token in tokenizer.get("added_tokens", []) if token["id"] < size):
         entries[token["id"]] = token["content"], TokenType.CONTROL if token["special"] else TokenType.USER_DEFINED
     if max(entries) >= size:
         raise PumiceError(f"tokenizer.json has token {max(entries)}, but the model has only {size} tokens")

@@ -34,6 +34,7 @@ class Model:
     final_norm: Norm
     head: Matrix
     embedding_scale: float = 1.0
+    logit_cap: float = 0.0
     blocks: list[Block] = field(default_factory=list)
     caches: list[Heads] = field(default_factory=list)
     ropes: list[Rope] = field(default_factory=list)
@@ -42,7 +43,12 @@ class Model:
     def begin(reader: Reader) -> "Model":
         width = reader.count("embedding_length")
         tokens = reader.rows("token_embd", 0, width)
-        config = Config(reader.count("block_count"), width, tokens.count, reader.count("context_length"))
+        layers = reader.count("block_count") - reader.count("nextn_predict_layers", 0)
+        if layers <= 0:
+            raise reader.fault("all of its layers are nextn_predict_layers")
+        for layer in range(layers, reader.count("block_count")):
+            reader.skip(f"blk.{layer}.")  # these only guess at later tokens
+        config = Config(layers, width, tokens.count, reader.count("context_length"))
         embedding = head = reader.layout.stack([tokens])
         if reader.has("output.weight"):
             head = reader.layout.stack([reader.rows("output", tokens.count, width)])

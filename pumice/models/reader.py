@@ -1,6 +1,8 @@
 """Hands a checkpoint's settings and tensors to an architecture, and refuses a file that has more than was asked for."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ DESCRIPTIVE_KEYS = {
     "vocab_size",
     "rope.scaling.finetuned",
     "rope.scaling.original_context_length",
+    "rope.scaling.yarn_attn_factor",  # llama.cpp writes it down, but takes the factor from rope.scaling.attn_factor
     "tensor_data_layout",
 }
 LARGEST_COUNT = 1 << 24
@@ -29,6 +32,9 @@ class Reader:
         prefix = f"{self.architecture}."
         self._unread_keys = {key.removeprefix(prefix) for key in checkpoint.metadata if key.startswith(prefix)}
         self._unread_tensors = set(checkpoint.tensors)
+        self.expect("attention.causal", True)
+        if self.setting("block_count", 0) and self.count("block_count") > len(checkpoint.tensors):
+            raise self.fault(f"it names {self.count('block_count')} layers, but has {len(checkpoint.tensors)} tensors")
 
     def fault(self, problem: str) -> PumiceError:
         return PumiceError(f"{self._checkpoint.name}: {problem}")
@@ -48,6 +54,16 @@ class Reader:
             raise self.fault(f"{self.architecture}.{key} must be a positive whole number, not {str(value)[:40]}")
         return value
 
+    def layer_count(self, key: str, layer: str, default: int | None = None) -> int:
+        """A count that the file may list for each layer, where zeros are allowed too. `layer` is such as "blk.3"."""
+        listed = self.setting(key, default)
+        if not isinstance(listed, list):
+            return self.count(key, default)
+        index = int(layer.removeprefix("blk."))
+        if len(listed) != self.count("block_count") or not isinstance(listed[index], int) or listed[index] < 0:
+            raise self.fault(f"{self.architecture}.{key} must list a whole number for each layer")
+        return int(listed[index])
+
     def number(self, key: str, default: float | None = None) -> float:
         value = self.setting(key, default)
         if not isinstance(value, int | float) or not math.isfinite(value) or value < 0:
@@ -60,6 +76,10 @@ class Reader:
 
     def has(self, name: str) -> bool:
         return name in self._checkpoint.tensors
+
+    def skip(self, prefix: str) -> None:
+        """Marks tensors that the result does not depend on."""
+        self._unread_tensors = {name for name in self._unread_tensors if not name.startswith(prefix)}
 
     def tensor(self, name: str, *shape: int) -> StoredTensor:
         """A size of 0 in `shape` stands for any."""
@@ -76,6 +96,16 @@ class Reader:
     def rows(self, name: str, count: int, depth: int) -> Rows:
         tensor = self.tensor(f"{name}.weight", count, depth)
         return Rows(tensor.type.name.lower(), tensor.shape[0], depth, tensor.read_into)
+
+    def parts(self, name: str, counts: Sequence[int], depth: int) -> list[Rows]:
+        """Matrices that the file keeps one after another in one tensor."""
+        tensor, whole = self.tensor(f"{name}.weight", sum(counts), depth), self.rows(name, sum(counts), depth)
+
+        def part(first: int, count: int) -> Rows:
+            start = first * tensor.row_bytes
+            return replace(whole, count=count, read_into=lambda view, at: tensor.read_into(view, start + at))
+
+        return [part(sum(counts[:index]), count) for index, count in enumerate(counts)]
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         tensor = self.tensor(name, *shape)

@@ -1,7 +1,7 @@
 """Rotary position embeddings: the frequencies that a checkpoint's settings call for."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,16 +16,18 @@ class Rope:
     head_size: int
     rotary_size: int
     split_halves: bool  # dimension i turns with i + rotary_size / 2, not with its neighbour
+    long_table: Buffer | None = None  # for contexts past `short_context`
+    short_context: int = 0
+
+    def table_for(self, context: int) -> Buffer:
+        """Cached keys are already turned, so the longest context that a request may have decides for all."""
+        return self.long_table if self.long_table and context > self.short_context else self.table
 
 
 def load_rope(reader: Reader, head_size: int, split_halves: bool) -> Rope:
-    size = reader.count("rope.dimension_count", head_size)
-    if size > head_size or size % 2:
-        raise reader.fault(f"RoPE cannot turn {size} dimensions of heads of {head_size}")
-    base = reader.number("rope.freq_base", 10000.0) or 10000.0
-    frequencies = base ** -(np.arange(0, size, 2) / size)
+    size, base, frequencies = _unscaled(reader, head_size, "")
     if reader.has("rope_freqs.weight"):
-        frequencies /= reader.floats("rope_freqs.weight", size // 2)
+        frequencies /= _divisors(reader, "rope_freqs", size)
     scaling = reader.setting("rope.scaling.type", "linear")
     factor = reader.number("rope.scaling.factor", reader.number("rope.scale_linear", 1.0)) or 1.0
     magnitude = reader.number("rope.scaling.attn_factor", 1.0)
@@ -34,10 +36,27 @@ def load_rope(reader: Reader, head_size: int, split_halves: bool) -> Rope:
     elif scaling == "yarn":
         stretched = _yarn_ramp(reader, size, base)
         frequencies *= 1 - stretched + stretched / factor
-        magnitude *= 1 + 0.1 * math.log(factor)
-    elif scaling != "none":
+        reader.expect("rope.scaling.yarn_ext_factor", 1.0)
+        sharpening = 0.1 * math.log(max(factor, 1))
+        magnitude *= (1 + sharpening) / (1 + sharpening * reader.number("rope.scaling.yarn_log_multiplier", 0.0))
+    elif scaling not in ("none", "longrope"):
         raise reader.fault(f"RoPE scaling of type {str(scaling)[:40]!r} is not supported")
-    return make_rope(reader, frequencies, magnitude, head_size, split_halves)
+    if scaling != "longrope" and not reader.has("rope_factors_long.weight"):
+        return make_rope(reader, frequencies, magnitude, head_size, split_halves)
+    short, long = (
+        make_rope(reader, frequencies / _divisors(reader, name, size), magnitude, head_size, split_halves)
+        for name in ("rope_factors_short", "rope_factors_long")
+    )
+    return replace(short, long_table=long.table, short_context=original_context(reader))
+
+
+def load_window_rope(reader: Reader, head_size: int, split_halves: bool) -> Rope:
+    """For sliding-window layers that have a base of their own, and no scaling."""
+    return make_rope(reader, _unscaled(reader, head_size, "_swa")[2], 1.0, head_size, split_halves)
+
+
+def original_context(reader: Reader) -> int:
+    return reader.count("rope.scaling.original_context_length", reader.count("context_length"))
 
 
 def make_rope(
@@ -51,13 +70,30 @@ def make_rope(
     return Rope(table, head_size, 2 * len(frequencies), split_halves)
 
 
+def _unscaled(reader: Reader, head_size: int, suffix: str) -> tuple[int, float, NDArray[np.float64]]:
+    size = reader.count(f"rope.dimension_count{suffix}", head_size)
+    if size > head_size or size % 2:
+        raise reader.fault(f"RoPE cannot turn {size} dimensions of heads of {head_size}")
+    base = reader.number(f"rope.freq_base{suffix}", 10000.0) or 10000.0
+    if base <= 1:
+        raise reader.fault(f"{reader.architecture}.rope.freq_base{suffix} must be above 1, not {base}")
+    return size, base, base ** -(np.arange(0, size, 2) / size)
+
+
+def _divisors(reader: Reader, name: str, size: int) -> NDArray[np.float32]:
+    values = reader.floats(f"{name}.weight", size // 2)
+    if not (values > 0).all():
+        raise reader.fault(f"the tensor {name}.weight must hold positive numbers")
+    return values
+
+
 def _yarn_ramp(reader: Reader, size: int, base: float) -> NDArray[np.float64]:
     """Per pair, from 0 where it turns often within the original context to 1 where it hardly does."""
-    original = reader.count("rope.scaling.original_context_length", reader.count("context_length"))
+    original = original_context(reader)
 
     def pair_turning(times: float) -> float:
         return size * math.log(original / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    first = max(0, math.floor(pair_turning(reader.number("rope.scaling.yarn_beta_fast", 32.0))))
-    last = min(size - 1, math.ceil(pair_turning(reader.number("rope.scaling.yarn_beta_slow", 1.0))))
+    first = max(0, math.floor(pair_turning(reader.number("rope.scaling.yarn_beta_fast", 32.0) or 32.0)))
+    last = min(size - 1, math.ceil(pair_turning(reader.number("rope.scaling.yarn_beta_slow", 1.0) or 1.0)))
     return np.asarray(np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1))

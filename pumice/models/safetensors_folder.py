@@ -18,13 +18,15 @@ from safetensors import SafetensorError, safe_open
 from pumice.errors import PumiceError
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 from pumice.models.files import check_model_file, read_file_into, read_json
-from pumice.models.hf_config import Family, family_of, hyperparameters, rope_factors
+from pumice.models.hf_config import Family, family_of, hyperparameters, text_config
+from pumice.models.hf_rope import rope_settings, rope_tensors
 from pumice.models.hf_vocabulary import text_metadata
 
 QUANTISE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 _MIXTRAL_EXPERTS = re.compile(r"model\.(layers\.\d+)\.block_sparse_moe\.experts")  # the name map lacks this spelling
+_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
 _SUFFIXES = (".weight", ".bias")
 _SLICE_VALUES = 1 << 18  # converted at a time: small enough to stay in cache
 
@@ -43,8 +45,9 @@ def open_folder(folder: Path, quantise: str | None) -> Checkpoint:
 
 
 def _open(folder: Path, target: Type | None) -> Checkpoint:
-    config = read_json(folder / "config.json")
+    config = text_config(read_json(folder / "config.json"))
     family = family_of(config)
+    config = {**family.defaults, **config}
     sizes = hyperparameters(family, config)
     name = _model_name(folder)
     metadata = {"general.architecture": family.architecture, "general.name": name}
@@ -52,9 +55,8 @@ def _open(folder: Path, target: Type | None) -> Checkpoint:
     metadata |= text_metadata(folder, config, sizes["vocab_size"])
     stored = _in_gguf_names(list(_stored_tensors(folder)), family, sizes["block_count"])
     tensors = {tensor.name: _converted(tensor, family, sizes, target) for tensor in stored}
-    if (factors := rope_factors(family, config, sizes["rope.dimension_count"])) is not None:
-        read = partial(_read_memory, factors.tobytes())
-        tensors["rope_freqs.weight"] = StoredTensor("rope_freqs.weight", factors.shape, Type.F32, read)
+    for key, factors in rope_tensors(rope_settings(config), sizes["rope.dimension_count"]).items():
+        tensors[key] = StoredTensor(key, factors.shape, Type.F32, partial(_read_memory, factors.tobytes()))
     if "output.weight" not in tensors and not config.get("tie_word_embeddings", False):
         raise PumiceError(f"{folder} has no lm_head.weight, and config.json does not tie it to the embeddings")
     return Checkpoint(name, metadata, tensors)
@@ -83,9 +85,12 @@ def _stored_tensors(folder: Path) -> Iterator[StoredTensor]:
         for name, entry in header.items():
             if name.endswith(".inv_freq"):  # old checkpoints saved this table, which follows from the config
                 continue
+            if _NOT_TEXT.match(name):
+                continue
             if entry["dtype"] not in ("F32", "F16", "BF16"):
                 raise PumiceError(f"{path}: tensor {name!r} has the type {entry['dtype']}, which is not supported")
             read = partial(read_file_into, path, data_start + entry["data_offsets"][0])
+            name = name.replace("language_model.", "").replace(".layer_scalar", ".layer_scalar.weight")
             yield StoredTensor(name, tuple(entry["shape"]), Type[entry["dtype"]], read)
 
 

@@ -17,3 +17,6 @@ class Step:
     work: Mapping[Heads, Sequence[WorkList]]
     places: Buffer  # of each token in the caches
     pages: Buffer
+    positions: Buffer
+    tokens: Buffer  # with `last_sampled`, as Ops.embed takes them
+    last_sampled: Buffer

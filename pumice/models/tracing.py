@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads, attention_variant, rotations
 from pumice.dispatcher.attention_work import WorkPlan
+from pumice.dispatcher.elementwise import soft_cap
 from pumice.dispatcher.launch import Launch, Planner
 from pumice.dispatcher.matrices import Allocate
-from pumice.dispatcher.ops import Ops, Stream
+from pumice.dispatcher.ops import Ops, Source, Stream
 from pumice.dispatcher.scratch import Scratch
 from pumice.kernels.formats import STEP_COLUMNS
 from pumice.kernels.kernel import ceil_div, round_up
@@ -86,24 +87,40 @@ class Tracer:
         }
         inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans)
         ops, x = Ops(planner, self.scratch, width), Stream(self._residual, model.config.width)
+        context = min((limits.pages - 1) * PAGE_TOKENS, model.config.trained_context)
         tables = {
-            rope: rotations(ops, str(index), rope.table, rope.head_size, inputs.positions)
+            rope: rotations(ops, str(index), rope.table_for(context), rope.head_size, inputs.positions)
             for index, rope in enumerate(model.ropes)
         }
-        step = Step(ops, self.caches, tables, inputs.work, inputs.places, inputs.pages)
+        step = Step(
+            ops,
+            self.caches,
+            tables,
+            inputs.work,
+            inputs.places,
+            inputs.pages,
+            inputs.positions,
+            inputs.tokens,
+            self.last_sampled,
+        )
         ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
         for block in model.blocks:
             block(step, x)
         if kind == "decode":
-            ops.project(model.head, ops.norm(x, model.final_norm), self.logits, "head")
+            self._logits(ops, ops.norm(x, model.final_norm))
         else:
             ops.settle(x)
         return Trace(kind, width, ops.launches, inputs)
 
     def head(self, planner: Planner, width: int) -> Trace:
         ops, x = Ops(planner, self.scratch, width), Stream(self._residual, self.model.config.width)
-        ops.project(self.model.head, ops.norm(x, self.model.final_norm, picks=self.block), self.logits, "head")
+        self._logits(ops, ops.norm(x, self.model.final_norm, picks=self.block))
         return Trace("head", width, ops.launches)
+
+    def _logits(self, ops: Ops, normed: Source) -> None:
+        ops.project(self.model.head, normed, self.logits, "head")
+        if self.model.logit_cap:
+            soft_cap(ops, self.logits, self.model.head.rows, self.model.logit_cap)
 
     def _work_plan(self, planner: Planner, heads: Heads, tokens: int) -> WorkPlan:
         return WorkPlan.of(attention_variant(planner, heads, self.caches[0], tokens).constants, planner.facts.cores)

@@ -22,7 +22,11 @@ GATED = {"epilogue": EPILOGUES.index("gated"), "activation": 0, "biased": True}
         ("finish", GATED | {"stacked": True, "output_form": FORMS.index("q8_32")}),
         ("head_stage", HEADS | {"head_normed": True, "biased": True}),
         ("head_stage", HEADS | {"head_normed": False, "biased": False, "key_bits": 8, "value_bits": 4}),
+        ("head_stage", HEADS | {"head_normed": True, "biased": False, "values_normed": True, "queries_grow": True}),
+        ("head_stage", HEADS | {"head_normed": True, "biased": False, "queries_only": True}),
         ("rotations", {}),
+        ("soft_cap", {}),
+        ("layer_input", {"output_form": FORMS.index("q8")}),
     ],
 )
 def test_row_kernel(using, name, constants):

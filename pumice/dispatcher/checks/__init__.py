@@ -9,6 +9,7 @@ from typing import Any
 
 from pumice.dispatcher.checks.attention import check_attention, check_head_stage, check_rotations
 from pumice.dispatcher.checks.copy import check_copy
+from pumice.dispatcher.checks.elementwise import check_layer_input, check_soft_cap
 from pumice.dispatcher.checks.fragments import fragment_order_holds
 from pumice.dispatcher.checks.matmul import check_embed, check_finish, check_matmul, check_norm
 from pumice.dispatcher.checks.sampling import check_edit, check_pick, check_scan
@@ -24,6 +25,8 @@ CHECKS: dict[str, Callable[[Any, Launch], float]] = {
     "flash_attn": check_attention,
     "head_stage": check_head_stage,
     "rotations": check_rotations,
+    "soft_cap": check_soft_cap,
+    "layer_input": check_layer_input,
     "copy": check_copy,
     "sample_scan": check_scan,
     "sample_edit": check_edit,

@@ -94,12 +94,19 @@ def check_head_stage(dispatcher: "Dispatcher", launch: Launch) -> float:
             "split_stride": columns * heads.width,
             "splits": splits,
             "epsilon": 1e-6,
+            "positions": trial.put(np.array([99, 100, 1234]), np.uint32),
+            "growth": 0.3,
+            "growth_period": 100,
         }
         trial.run((ceil_div(heads.width // heads.size, 2 * constants["workgroup"] // heads.size), columns), arguments)
         projected = (shares.sum(0) + bias * constants["biased"]).reshape(columns, -1, heads.size)
         if constants["head_normed"]:
             by_head = np.repeat(weights, [heads.query_heads, constants["kv_heads"]], axis=0)
             projected[:, : len(by_head)] = reference.rms_norm(projected[:, : len(by_head)], 1e-6) * by_head
+        if constants.get("values_normed"):
+            projected[:, len(by_head) :] = reference.rms_norm(projected[:, len(by_head) :], 1e-6)
+        if constants.get("queries_grow"):
+            projected[:, : heads.query_heads] *= 1 + 0.3 * np.log([1, 2, 13])[:, None, None]
         return heads.error(projected.reshape(columns, -1), 0, FP32)
 
 

@@ -34,6 +34,9 @@ class HeadsTrial:
         turned = reference.rotate(heads[:, : -self._kv], self._rotations)
         queries = self._trial.get(self.queries, np.float16).reshape(len(projected), -1)
         errors = [excess(queries[first_column:], turned[first_column:, : self.query_heads], allowed + FP16)]
+        if self._trial.constants.get("queries_only"):
+            written = any((self._trial.get(self.arguments[name], np.uint8) != 255).any() for name in self._bits)
+            return np.inf if written else errors[0]
         for name, expected in (("keys", turned[:, self.query_heads :]), ("values", heads[:, -self._kv :])):
             bits = self._bits[name]
             cached = reference.decode_cache(self._trial.get(self.arguments[name], np.uint8), bits, self._kv, self.size)

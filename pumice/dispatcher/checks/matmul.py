@@ -144,6 +144,7 @@ def check_norm(dispatcher: "Dispatcher", launch: Launch) -> float:
             "picks": trial.put(picks, np.uint32),
             "outputs": trial.outputs(columns, width),
             "split_stride": stream.size,
+            "stream_scale": 0.75,
             "inverse_depth": 1 / width,
             "epsilon": EPSILON,
         }
@@ -152,6 +153,7 @@ def check_norm(dispatcher: "Dispatcher", launch: Launch) -> float:
         stream = stream + (
             reference.rms_norm(addend, EPSILON) * 1000 * post_weights if constants.get("post_normed") else addend
         )
+        stream *= 0.75 if constants.get("post_normed") else 1
         expected = reference.rms_norm(stream, EPSILON) * weights if constants["normalised"] else stream
         return max(
             excess(trial.get(arguments["source"]), stream, FP32),

@@ -1,12 +1,16 @@
 #version 460
 // From fp32 queries, keys and values to attention's inputs, where a matmul's epilogue cannot do it: with a norm
-// over each head, or a quantised cache. One thread per pair, and whole heads in each workgroup.
+// over each head, queries that grow with their position, or a quantised cache.
+// One thread per pair, and whole heads in each workgroup.
 #include "common.glsl"
 #extension GL_EXT_shader_16bit_storage : require
 #include "kv_cache.glsl"
 
 layout(constant_id = 1) const bool HEAD_NORMED = false;
 layout(constant_id = 2) const bool BIASED = false;
+layout(constant_id = 3) const bool VALUES_NORMED = false;  // as well, but without weights
+layout(constant_id = 4) const bool QUERIES_ONLY = false;
+layout(constant_id = 5) const bool QUERIES_GROW = false;
 
 layout(buffer_reference, buffer_reference_align = 2) buffer Halves { float16_t at[]; };
 
@@ -14,10 +18,11 @@ layout(push_constant) uniform Arguments {
     ReadPairs shares, bias;
     ReadPairs norm_weights;  // the queries', then the keys'
     ReadPairs rotations;
-    ReadWords places;
+    ReadWords places, positions;
     Words queries, keys, values;
     uint input_width, split_stride, splits;
-    float epsilon;
+    float epsilon, growth;
+    uint growth_period;
 };
 
 const uint HEAD_PAIRS = HEAD_SIZE / 2;
@@ -56,7 +61,7 @@ void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
 
 void main() {
     const uint row = (gl_WorkGroupID.x * WORKGROUP_PAIRS + THREAD) * 2, column = gl_WorkGroupID.y, dim = row % HEAD_SIZE;
-    const bool valid = THREAD < WORKGROUP_PAIRS && row < QUERY_WIDTH + 2 * KV_WIDTH;
+    const bool valid = THREAD < WORKGROUP_PAIRS && row < QUERY_WIDTH + (QUERIES_ONLY ? 0 : 2 * KV_WIDTH);
     const bool is_query = row < QUERY_WIDTH, is_value = row >= QUERY_WIDTH + KV_WIDTH;
     const vec2 rotation = rotations.at[(column * HEAD_SIZE + dim) / 2];
     const vec2 factors = HEAD_NORMED ? norm_weights.at[((is_query ? 0 : HEAD_SIZE) + dim) / 2] : vec2(1);
@@ -69,8 +74,11 @@ void main() {
         share(pair);
         vec2 squares = vec2(0);
         if (valid) UNROLL(i, HEAD_PAIRS) squares += pairs[THREAD - dim / 2 + i] * pairs[THREAD - dim / 2 + i];
-        if (!is_value) pair *= factors * inversesqrt((squares.x + squares.y) / HEAD_SIZE + epsilon);
+        const float inverse_rms = inversesqrt((squares.x + squares.y) / HEAD_SIZE + epsilon);
+        if (!is_value) pair *= factors * inverse_rms;
+        else if (VALUES_NORMED) pair *= inverse_rms;
     }
+    if (QUERIES_GROW && is_query) pair *= 1 + growth * log(float(1 + positions.at[column] / growth_period));
     if (!is_value) pair = rotated(pair, rotation);
     share(pair);
     if (!valid) return;

@@ -18,6 +18,7 @@ layout(push_constant) uniform Arguments {
     Chunks outputs;
     uint split_stride;
     float inverse_depth, epsilon;
+    float stream_scale;  // of the sum, after a post-norm
 };
 
 const uint ROUNDS = CEIL_DIV(WIDTH / 2, WORKGROUP);
@@ -53,6 +54,7 @@ void add_shares(uint first_pair) {
     const float scale = POST_NORMED ? inverse_rms(own_squares) : 1;
     UNROLL(round, ROUNDS) if (inside(round)) {
         row[round] += POST_NORMED ? addend[round] * scale * post_norm_weights.at[own_pair(round)] : addend[round];
+        if (POST_NORMED) row[round] *= stream_scale;
         source.at[first_pair + own_pair(round)] = row[round];
     }
 }

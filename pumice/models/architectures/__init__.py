@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pumice.dispatcher.matrices import WeightLayout
-from pumice.models.architectures import llama, qwen
+from pumice.models.architectures import deci, gemma3, gemma4, llama, mistral3, phi3, qwen
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.model import Model
 from pumice.models.reader import Reader
@@ -12,6 +12,11 @@ ARCHITECTURES: dict[str, Callable[[Reader], Model]] = {
     "llama": llama.build,
     "qwen2": qwen.build,
     "qwen3": qwen.build,
+    "gemma3": gemma3.build,
+    "gemma4": gemma4.build,
+    "phi3": phi3.build,
+    "mistral3": mistral3.build,
+    "deci": deci.build,
 }
 
 

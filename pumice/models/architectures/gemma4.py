@@ -1,0 +1,108 @@
+"""Gemma 4's dense sizes: Gemma 3 with larger global heads, shared caches, and an embedding for every layer."""
+
+from dataclasses import dataclass, replace
+
+from pumice.dispatcher.attention import Heads, HeadStage
+from pumice.dispatcher.elementwise import layer_input
+from pumice.dispatcher.matrices import Matrix
+from pumice.dispatcher.ops import Norm, Ops, Stream
+from pumice.kernels.formats import STEP_COLUMNS
+from pumice.models.architectures import gemma3
+from pumice.models.blocks import FeedForward, load_attention, load_heads
+from pumice.models.model import Model
+from pumice.models.reader import Reader
+from pumice.models.rope import load_rope, load_window_rope
+from pumice.models.step import Step
+
+
+def _floats(ops: Ops, name: str, width: int) -> Stream:
+    return Stream(ops.scratch.get(name, 4 * ops.columns * width), width)
+
+
+@dataclass(frozen=True)
+class LayerEmbeddings:
+    """Runs first, and makes two vectors for each layer: one looked up, one projected from the main embedding."""
+
+    size: int
+    table: Matrix
+    projection: Matrix
+    norm: Norm
+
+    def results(self, ops: Ops) -> tuple[Stream, Stream]:
+        return _floats(ops, "layers projected", self.table.depth), _floats(ops, "layers embedded", self.table.depth)
+
+    def __call__(self, step: Step, x: Stream) -> None:
+        projected, embedded = self.results(step.ops)
+        step.ops.project(self.projection, step.ops.copied(x), projected.buffer, "per_layer_model_proj")
+        step.ops.embed(embedded, self.table, step.tokens, step.last_sampled, (self.size / 2) ** 0.5)
+
+
+@dataclass(frozen=True)
+class LayerInput:
+    embeddings: LayerEmbeddings
+    index: int
+    gate: Matrix
+    output: Matrix
+    post_norm: Norm
+
+    def __call__(self, step: Step, x: Stream) -> None:
+        ops, (projected, embedded) = step.ops, self.embeddings.results(step.ops)
+        gates = _floats(ops, "layer gates", self.embeddings.size)
+        ops.project(self.gate, ops.copied(x), gates.buffer, "inp_gate")
+        gated = layer_input(ops, gates, projected.buffer, embedded, self.embeddings.norm, self.index)
+        ops.add(x, self.output, gated, "per_layer_proj", self.post_norm)
+
+
+def build(reader: Reader) -> Model:
+    for key in ("expert_count", "expert_used_count", "expert_feed_forward_length"):
+        reader.expect(key, 0)
+    model = gemma3.begin(reader)
+    ropes = [
+        load(reader, reader.count(f"attention.key_length{suffix}"), split_halves=True)
+        for load, suffix in ((load_rope, ""), (load_window_rope, "_swa"))
+    ]
+    first_sharing = model.config.layers - reader.count("attention.shared_kv_layers", 0)
+    embeddings = _load_embeddings(reader, model)
+    latest: dict[Heads, int] = {}  # the last cache of each shape, which the layers without one read
+    for index in range(model.config.layers):
+        layer, window = f"blk.{index}", gemma3.window_of(reader, index)
+        heads = replace(load_heads(reader, layer, "_swa" if window else ""), scale=1.0, window=window)
+        if index >= first_sharing and heads not in latest:
+            raise reader.fault(f"{layer} shares a KV cache, but no earlier layer has one of its kind")
+        shared = latest[heads] if index >= first_sharing else None
+        attention = load_attention(
+            reader, model, layer, heads, ropes[window > 0], HeadStage(values_normed=True), shared
+        )
+        latest[heads] = attention.cache
+        attention, feed_forward = gemma3.load_layer(reader, model, layer, attention)
+        model.blocks.append(attention)
+        last: FeedForward | LayerInput = feed_forward
+        if embeddings:
+            model.blocks.append(feed_forward)
+            last = _load_layer_input(reader, model, embeddings, index)
+        if last.post_norm and reader.has(name := f"{layer}.layer_output_scale.weight"):
+            last = replace(last, post_norm=replace(last.post_norm, stream_scale=float(reader.floats(name, 1)[0])))
+        model.blocks.append(last)
+    return model
+
+
+def _load_embeddings(reader: Reader, model: Model) -> LayerEmbeddings | None:
+    size, config, layout = reader.count("embedding_length_per_layer_input", 0), model.config, reader.layout
+    if not size:
+        return None
+    if size % STEP_COLUMNS:
+        raise reader.fault(f"per-layer embeddings of {size} values are not supported")
+    table = layout.stack([reader.rows("per_layer_token_embd", config.vocabulary, config.layers * size)])
+    projection = layout.stack([reader.rows("per_layer_model_proj", config.layers * size, config.width)])
+    # The projection is divided by sqrt(width) before its norm, and the sum of the two vectors by sqrt(2).
+    weights = reader.floats("per_layer_proj_norm.weight", size) * 0.5**0.5
+    embeddings = LayerEmbeddings(size, table, projection, Norm(layout.vector(weights), reader.epsilon * config.width))
+    model.blocks.append(embeddings)
+    return embeddings
+
+
+def _load_layer_input(reader: Reader, model: Model, embeddings: LayerEmbeddings, index: int) -> LayerInput:
+    layer, width, stack = f"blk.{index}", model.config.width, reader.layout.stack
+    gate = stack([reader.rows(f"{layer}.inp_gate", embeddings.size, width)])
+    output = stack([reader.rows(f"{layer}.proj", width, embeddings.size)])
+    return LayerInput(embeddings, index, gate, output, reader.norm(f"{layer}.post_norm", width))

@@ -1,0 +1,133 @@
+"""One routine holds every architecture against transformers in fp32, and against llama.cpp on the same GGUF file.
+
+The engine's answers are scored afterwards by transformers, in one pass over the prompt and the tokens it chose.
+"""
+
+import random
+import shutil
+import subprocess
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+import pytest
+import torch
+from architecture_cases import CASES, build
+from gguf import GGUFReader
+
+from pumice.engine.engine import Engine
+from pumice.engine.protocol import EngineSettings, Request, Sampling
+from pumice.models import tracing
+
+TOLERANCE = 0.03  # of a log probability; fp16 caches and activations explain about a third of it
+SAMPLING = Sampling(temperature=1.0, seed=3)
+FP16_MAX = 65504
+
+
+@dataclass
+class Answer:
+    prompt: list
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    usage: object = None
+
+
+@dataclass
+class Subject:
+    case: object
+    path: object
+    reference: torch.nn.Module
+    engine: Engine
+
+    @torch.no_grad()
+    def expected(self, tokens):
+        return self.reference(torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1).numpy()
+
+    def check(self, *requests):
+        """Runs the requests together, and compares each token's likeliest alternatives with the reference."""
+        answers = [Answer(request.prompt) for request in requests]
+        for index, request in enumerate(requests):
+            self.engine.add(replace(request, id=index))
+        while self.engine.busy:
+            for output in self.engine.step():
+                assert output.error is None
+                answer = answers[output.id]
+                answer.tokens += output.tokens
+                answer.logprobs += (output.prompt_logprobs or []) + (output.logprobs or [])
+                answer.usage = output.usage or answer.usage
+        for request, answer in zip(requests, answers, strict=True):
+            assert len(answer.tokens) == request.max_tokens <= len(answer.logprobs)
+            expected = self.expected(answer.prompt + answer.tokens)[-len(answer.logprobs) - 1 : -1]
+            tokens, found = np.array([each.top for each in answer.logprobs]).transpose(2, 0, 1)
+            np.testing.assert_allclose(found, np.take_along_axis(expected, tokens.astype(int), 1), atol=TOLERANCE)
+        return answers
+
+
+def ask(prompt, max_tokens, **options):
+    return Request(0, prompt, **{"sampling": SAMPLING, "max_tokens": max_tokens, "logprobs": 20} | options)
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(256), k=length)
+
+
+@pytest.fixture(scope="module", params=CASES)
+def subject(request, tmp_path_factory):
+    case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
+    reference, path = build(case, folder), folder / "model.gguf"
+    settings = EngineSettings(str(path), context=256, slots=3, batch=32, max_draft=3)
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
+        patch.setattr(tracing, "PADDING", ((1, 1), (32, 32)))  # fewer widths, whose pipelines take most of the time
+        engine = stack.enter_context(closing(Engine(settings)))
+        yield Subject(case, path, reference, engine)
+
+
+def test_a_prompt_in_slices_then_decode(subject):
+    largest = []
+    down = getattr(subject.reference.model.layers[0].mlp, "down_proj", None)
+    hook = down and down.register_forward_pre_hook(lambda _, inputs: largest.append(inputs[0].abs().max()))
+    (answer,) = subject.check(ask(text(120, 0), 12, prompt_logprobs=True))
+    assert len(answer.logprobs) == 119 + 12
+    if hook:
+        hook.remove()
+        assert max(largest) > FP16_MAX
+
+
+def test_sequences_in_a_batch(subject):
+    subject.check(ask(text(1, 1), 30), ask(text(33, 2), 8), ask(text(70, 3), 12))
+
+
+def test_prefix_reuse(subject):
+    (first,) = subject.check(ask(text(70, 4), 6))
+    for prompt in (first.prompt + first.tokens + text(5, 5), first.prompt[:50] + text(9, 6)):
+        (answer,) = subject.check(ask(prompt, 4))
+        assert answer.usage.cached_tokens > 0
+
+
+def test_speculation(subject):
+    """With two tokens to choose from, the text repeats itself, and lookup guesses both rightly and wrongly."""
+    lopsided = replace(SAMPLING, temperature=10.0, top_k=2, top_p=1.0, min_p=0.0, logit_bias=((5, 80.0), (6, 62.0)))
+    (answer,) = subject.check(ask([5] * 40, 50, sampling=lopsided))
+    assert answer.usage.drafted_tokens > answer.usage.accepted_tokens > 0
+
+
+def test_pausing(subject):
+    pauses = subject.engine.stats().pauses
+    subject.check(*(ask(text(58, seed), 14) for seed in (7, 8, 9)))
+    assert subject.engine.stats().pauses > pauses
+
+
+@pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on the PATH")
+def test_llama_cpp_reads_the_file_alike(subject, tmp_path):
+    """The engine agrees with transformers, so this shows that it reads GGUF's conventions as llama.cpp does."""
+    if subject.case.unlike_llama_cpp:
+        pytest.skip(f"llama.cpp differs: {subject.case.unlike_llama_cpp}")
+    # Its CPU kernels narrow activations to the weights' type, which the loud ones would overflow.
+    wide, results = tmp_path / "f32.gguf", tmp_path / "results.gguf"
+    subprocess.run(["llama-quantize", subject.path, wide, "F32", "1"], check=True, capture_output=True)
+    prompt = "".join(random.Random(0).choices("cdefghijklmnopqrstuvwxyz0123456789", k=100))
+    options = ["-c", "256", "-t", "1", "-dev", "none", "-fa", "off", "-fit", "off"]
+    subprocess.run(["llama-results", "-m", wide, "-p", prompt, "-o", results, *options], check=True)
+    tokens, logits = (np.array(tensor.data) for tensor in GGUFReader(results).tensors)
+    found = torch.tensor(logits).reshape(len(tokens), -1).log_softmax(-1).numpy()
+    np.testing.assert_allclose(found, subject.expected(tokens.tolist()), atol=TOLERANCE)
