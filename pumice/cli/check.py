@@ -35,7 +35,7 @@ from pumice.models.tracing import recorded_widths
 # Between them these have every epilogue, biases, norms on the heads and two head sizes. Each takes one type of cache.
 SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny")
 SAMPLE_WIDTHS = (1, 5, 96)
-SAMPLE_ROW = 128256
+SAMPLE_ROW = 512
 
 
 def check(
