@@ -56,6 +56,14 @@ def _fit_int_dot(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
     return _fit_threads(96)(device, op, constants)
 
 
+def _fit_direct(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+    """The tile is not narrowed to the batch: each width would cost a pipeline."""
+    require(constants["workgroup"] % 8 == 0, "the workgroup is not a multiple of 8")
+    require(0 < constants["tile_columns"] <= 16, "tile_columns is not in 1..16")
+    constants["tile_rows"] = constants["workgroup"] * (4 if op.epilogue == "gated" else 2)
+    return codebook_bytes(op.type)
+
+
 def _fit_buffers(device: DeviceFacts, constants: Constants, teams: int, reserved: int) -> int:
     require(constants["buffers"] in (1, 2), "buffers is neither 1 nor 2")
     buffer_bytes = (constants["tile_rows"] + constants["tile_columns"]) * LINE_CHUNKS * CHUNK_BYTES
@@ -111,6 +119,15 @@ def _tiled(
 
 
 TILED_MATMULS = (
+    Kernel(
+        "matmul_direct",
+        "mul_mat",
+        "fp32",
+        "matmul_direct.comp",
+        input="f32",
+        defaults={"workgroup": 16, "tile_columns": 8},
+        fit=_fit_direct,
+    ),
     _tiled("fp32", "f32", (), _fit_threads(64)),
     _tiled("fp16", "f16", ("fp16",), _fit_threads(68)),
     _tiled("int_dot", "q8_32", ("int_dot_supported",), _fit_int_dot),

@@ -12,6 +12,7 @@ from pumice.kernels.ops import MatMul
 
 BY_THREADS = {"workgroup": 32, "tile_rows": 32, "tile_columns": 4, "thread_rows": 2}
 SMALL = {
+    "matmul_direct": {"tile_columns": 2},
     "matmul_fp32": BY_THREADS,
     "matmul_fp16": BY_THREADS,
     "matmul_int_dot": BY_THREADS,
@@ -19,6 +20,7 @@ SMALL = {
 }
 # Decoding is shared with the mat-vec kernels, whose tests take every format. Integer products have their own part in it.
 TYPES = {
+    "matmul_direct": ["f16", "q4_k", "iq2_xs"],
     "matmul_fp32": ["f32", "q5_k"],
     "matmul_fp16": ["f16", "q8_0", "q4_k"],
     "matmul_int_dot": [type for type, format in FORMATS.items() if format.quantised],
@@ -32,7 +34,7 @@ def test_formats_and_splits(using, kernel, type):
     assert error(using(kernel, **SMALL[kernel]), kernel, MatMul(type, 64, 40, depth)) <= 1
 
 
-@pytest.mark.parametrize("kernel", ["matmul_fp32", "matmul_coopmat1"])
+@pytest.mark.parametrize("kernel", ["matmul_direct", "matmul_fp32", "matmul_coopmat1"])
 @pytest.mark.parametrize("epilogue", ["residual", "gated", "rope"])
 def test_epilogues(using, kernel, epilogue):
     extra = {"gated": {"activation": 0, "output_form": FORMS.index("f16")}, "rope": HEADS}.get(epilogue, {})

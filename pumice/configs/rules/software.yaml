@@ -6,7 +6,13 @@ rules:
     forbid: [coopmat1, fp16]
     evidence: {reasoned: "a CPU emulates cooperative matrices and fp16 arithmetic"}
 
-  - id: software-matvec
+  - id: software-direct-matmul
     when: {class: software, op: mul_mat}
-    use: matvec_float
-    evidence: {reasoned: "a CPU has no shared memory that is faster than any other"}
+    use: matmul_direct
+    evidence: {measured: "lavapipe 26.2, AVX2, SmolLM2-135M Q8_0: 64 ms of CPU a token, against 120 with matvec_float"}
+
+  # Every other width shares one pipeline, since each takes a third of a second to compile.
+  - id: software-one-column
+    when: {class: software, kernel: matmul_direct, n: 1}
+    set: {tile_columns: 1}
+    evidence: {measured: "lavapipe 26.2, AVX2, SmolLM2-135M Q8_0: 64 ms of CPU a step, against 96 with eight columns"}

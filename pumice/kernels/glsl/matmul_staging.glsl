@@ -1,25 +1,11 @@
-// What the matmuls that stage both operands in shared memory have in common: their tile, and the walk along K.
+// What the matmuls that stage both operands in shared memory have in common: the walk along K.
 //
 // A step of K is staged in SLICES, which the including kernel sets. A slice holds four chunks of each row and of each
 // column: one from each group of 16 along K. While a slice is multiplied, the next one is on its way to registers.
-
-layout(constant_id = 1) const uint TILE_ROWS = 128;
-layout(constant_id = 2) const uint TILE_COLUMNS = 64;
+#include "matmul_tile.glsl"
 
 const uint TILE_CELLS = TILE_ROWS * 2;
 const uint THREAD_CELLS = CEIL_DIV(TILE_CELLS, WORKGROUP);
-
-// From places in the workgroup's tile to places in the matrices. Loads past an edge repeat the last tile or column.
-uint weight_tile(uint tile) { return min(gl_WorkGroupID.y * (TILE_ROWS / 16) + tile, rows / 16 - 1); }
-uint input_column(uint column) { return first_column + min(gl_WorkGroupID.x * TILE_COLUMNS + column, columns - 1); }
-
-Extras tile_extras(uint row, uint column) {
-    return extras_to_emit(gl_WorkGroupID.y * TILE_ROWS + row, gl_WorkGroupID.x * TILE_COLUMNS + column);
-}
-
-void emit_tile_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
-    emit_pair(gl_WorkGroupID.y * TILE_ROWS + row, gl_WorkGroupID.x * TILE_COLUMNS + column, sums, up, extras);
-}
 
 // Whether this thread has a task in the given round, when the workgroup shares `count` of them.
 bool has_task(uint round, uint count) { return count % WORKGROUP == 0 || round * WORKGROUP + THREAD < count; }
