@@ -51,9 +51,10 @@ def reply_grammar(
         raise PumiceError(f"{field}: nested too deeply") from None
     if thinking and reply.start in ("turn", "thinking"):
         lead = f"{lark.text_until(thinking.close[0])} {lark.fixed(thinking.close[1:])}"
-        lead += "" if thinking.answer_open else _GAP
+        gap = "" if thinking.answer_open else _GAP
+        lead += f" {gap}"
         if reply.start == "turn":
-            lead = f"({lark.fixed(thinking.open)} {lead})?"
+            lead = f"({gap} {lark.fixed(thinking.open)} {lead})?"
     grammar = "\n".join([f"start: {lead} ({' | '.join(options)})", *lark.rules])
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
         raise PumiceError(f"{field}: over the limit of {MAX_GRAMMAR_CHARACTERS} characters")

@@ -179,7 +179,7 @@ class ReplyParser:
             yield from scan.take(_NAME)
         if not name or not (yield from scan.accept(calls.after_name)):
             return False
-        if not calls.after_name and (yield from scan.peek()) not in ("{", "<"):
+        if not "".join(calls.after_name).strip() and (yield from scan.peek()) not in ("{", "<"):
             return False  # prose that mentions the marker
         self._start_call(name)
         if calls.style == "pairs":

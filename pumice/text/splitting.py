@@ -41,7 +41,18 @@ _DEEPSEEK_V3 = (
     "[\u4e00-\u9fa5\u3040-\u30ff]+",
     rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}{_SIGN}]?[\p{{L}}\p{{M}}]+| ?{_SIGN}+[\r\n]*|{_BLANKS}",
 )
-_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u0800-\u9fa5\uac00-\ud7ff]+", r"\p{N}")
+_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff&&\\S]+"
+_DEEPSEEK_CODER = (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN, r"\p{N}")
+_DEEPSEEK_LLM = (
+    r"[\r\n]",
+    r"\s?[\p{Lu}\p{Ll}\p{Lt}&&[^"  # letters with a case, less some blocks
+    "\u0560-\u0588\u10c7-\u10ff\u1c80-\u1c8f\u2d00-\u2d2d\ua790-\ua7ff\uab30-\uab68"
+    "\U00010500-\U000105ff\U00010d00-\U00010dff\U00016000-\U0001dfff]]+",
+    "\\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
+    r"\s+\z",
+    _ASIAN,
+    r"\p{N}+",
+)
 _HAN = "\u3400-\u4dbf\u4e00-\u9fff\uf900-\ufaff\U00020000-\U0002a6df\U0002a700-\U0002ebef\U0002f800-\U0002fa1f"
 _KIMI = (
     rf"[{_HAN}]+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+(?:{_SUFFIX})?|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_BLANKS}",
@@ -60,6 +71,7 @@ _FAMILIES = {
     "tekken": Splitting((_cased_words(1),), add_bos=True, whole_words=True),
     "deepseek-v3": Splitting(_DEEPSEEK_V3),
     "deepseek-coder": Splitting(_DEEPSEEK_CODER),
+    "deepseek-llm": Splitting(_DEEPSEEK_LLM),
     "kimi-k2": Splitting(_KIMI),
     "gemma4": _GEMMA4,
 }

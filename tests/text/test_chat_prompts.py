@@ -1,7 +1,10 @@
 # ruff: noqa: RUF001
 import copy
 import json
+import pickle
 import re
+import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,7 +171,7 @@ def test_past_calls_take_the_shape_that_the_template_needs(calls, expected):
     [
         ('"<tool_call>{\\"name\\": 1, \\"arguments\\": 2}"', "hermes"),
         ('<tool_call><function=f><parameter=a> "arguments"', "qwen3-coder"),
-        ("<tool_call>f<arg_key>", "glm4"),
+        ("<tool_call>f<arg_key>", "glm4.7"),
         ("[TOOL_CALLS]f[ARGS]", "ministral-3"),
         ("<|channel|>commentary<|call|>", "harmony"),
     ],
@@ -258,3 +261,13 @@ def test_an_endless_template_is_ended_and_holds_up_no_other(monkeypatch):
         with pytest.raises(PumiceError, match="limit"):
             stuck.result()
     assert sandbox.render("{{ 1 + 2 }}", {}) == "3"
+
+
+def test_memory_is_watched_where_the_system_sets_no_limit(monkeypatch):
+    worker = sandbox._Worker()
+    monkeypatch.setattr(sandbox, "MAX_BYTES", 50 << 20)
+    threading.Thread(target=worker._watch_memory, daemon=True).start()
+    hoard = "{% set a = 'a' * n %}{% for i in range(99999) %}{% for j in range(99999) %}{% endfor %}{% endfor %}"
+    assert worker.ask(pickle.dumps((hoard, {"n": 80 << 20}))) is None
+    assert worker.process.wait() != 1 or sys.platform == "win32"  # killed; its own time limit exits with 1
+    worker.close()

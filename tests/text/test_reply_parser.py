@@ -88,7 +88,7 @@ def test_text_that_is_no_call_is_kept_exactly(family, text):
         ("hermes", '<tool_call>{"name": "get", "arguments": {"a": "</tool_call>"}}', "", {"a": "</tool_call>"}),
         ("llama3", '<|python_tag|>{"type": "function", "name": "get", "parameters": {"a": 1}}', "", {"a": 1}),
         ("llama3", '<|python_tag|>get.call(query="a, b")', "", {"query": "a, b"}),
-        ("glm4", "\n<tool_call>get\n<arg_key>a</arg_key>\n<arg_value>[1]</arg_value>\n</tool_call>", "", {"a": [1]}),
+        ("glm4.5", "\n<tool_call>get\n<arg_key>a</arg_key>\n<arg_value>[1]</arg_value>\n</tool_call>", "", {"a": [1]}),
         (
             "gemma4",
             '<|tool_call>call:get{a:[{b:true},-1.5,null],<|"|>c d<|"|>:<|"|>{:}<|"|>}<tool_call|>',

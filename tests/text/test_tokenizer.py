@@ -33,6 +33,7 @@ LLAMA_CPP = {
     "tekken": 3522169954,
     "deepseek-v3": 3079266678,
     "deepseek-coder": 2295208750,
+    "deepseek-llm": 3473413404,
     "kimi-k2": 1128623045,
 }
 

@@ -60,7 +60,9 @@ TWO_CALLS = {
     "qwen3-coder": f"<tool_call>\n<function=get_weather>\n<parameter=city>\n{_CITY}\n</parameter>\n"
     "<parameter=days>\n2\n</parameter>\n<parameter=zip>\n123\n</parameter>\n</function>\n</tool_call>\n"
     "<tool_call>\n<function=get>\n</function>\n</tool_call>",
-    "glm4": f"<tool_call>get_weather<arg_key>city</arg_key><arg_value>{_CITY}</arg_value><arg_key>days</arg_key>"
+    "glm4.5": f"<tool_call>get_weather\n<arg_key>city</arg_key>\n<arg_value>{_CITY}</arg_value>\n<arg_key>days</arg_key>\n"
+    "<arg_value>2</arg_value>\n<arg_key>zip</arg_key>\n<arg_value>123</arg_value>\n</tool_call>\n<tool_call>get\n</tool_call>",
+    "glm4.7": f"<tool_call>get_weather<arg_key>city</arg_key><arg_value>{_CITY}</arg_value><arg_key>days</arg_key>"
     "<arg_value>2</arg_value><arg_key>zip</arg_key><arg_value>123</arg_value></tool_call><tool_call>get</tool_call>",
     "gemma4": f'<|tool_call>call:get_weather{{city:<|"|>{_CITY}<|"|>,days:2,zip:<|"|>123<|"|>}}<tool_call|>'
     "<|tool_call>call:get{}<tool_call|>",
@@ -86,4 +88,6 @@ def thinking_of(family):
         return GEMMA_THOUGHT, "<|channel>thought\nLet me see.\n<channel|>"
     if "stral" in family:
         return MISTRAL_THINK, "[THINK]Let me see.[/THINK]"
+    if family == "glm4.5":
+        return THINK, "\n<think>Let me see.</think>\n"
     return THINK, "<think>\nLet me see.\n</think>\n\n"
