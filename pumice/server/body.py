@@ -29,12 +29,19 @@ class Fields(BaseModel):
     def _tidy(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
+        if missing := cls.missing_key(data):
+            raise ValueError(f"needs {missing}")
         given = {name: whole(value) for name, value in data.items() if value is not None}
         for name, value in given.items():
             if name in cls.refused and value not in cls.refused[name]:
                 neutral = "".join(f" or set it to {json.dumps(value)}" for value in cls.refused[name][:1])
                 raise FieldError(name, f"is not supported; leave it out{neutral}")
         return given
+
+    @classmethod
+    def missing_key(cls, data: dict[str, Any]) -> str | None:
+        """A key that may be null but not absent: then it was misspelt, and its text would be lost."""
+        return None
 
     @classmethod
     def from_json(cls, raw: bytes) -> Self:

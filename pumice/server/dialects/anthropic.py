@@ -14,6 +14,7 @@ from pumice.server.dialects.conversation import (
     History,
     Name,
     Text,
+    TextPart,
     chat_message,
     effort_kwargs,
     function_call,
@@ -44,6 +45,10 @@ class ContentBlock(Fields):
     input: JSON = {}
     tool_use_id: str = ""
     content: Text = ""
+
+    @classmethod
+    def missing_key(cls, data: JSON) -> str | None:
+        return TextPart.missing_key(data)
 
 
 class Turn(Fields):

@@ -45,6 +45,10 @@ class Message(Fields):
     tool_calls: Items[ToolCall] = []
     tool_call_id: str = ""
 
+    @classmethod
+    def missing_key(cls, data: JSON) -> str | None:
+        return "content" if data.get("role") != "assistant" and "content" not in data else None
+
     def as_dict(self) -> JSON:
         calls = [function_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         return chat_message(

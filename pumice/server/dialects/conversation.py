@@ -36,6 +36,10 @@ class TextPart(Fields):
     text: str = ""
     refusal: str = ""
 
+    @classmethod
+    def missing_key(cls, data: JSON) -> str | None:
+        return "text" if data.get("type", "text") in ("text", "input_text") and "text" not in data else None
+
 
 Text = str | Items[TextPart]
 

@@ -41,6 +41,11 @@ class InputItem(Fields):
     arguments: str = "{}"
     output: Text = ""
 
+    @classmethod
+    def missing_key(cls, data: JSON) -> str | None:
+        key = {"message": "content", "function_call_output": "output"}.get(str(data.get("type") or "message"))
+        return None if key in data else key
+
     @property
     def from_model(self) -> bool:
         return self.role == "assistant" if self.type == "message" else self.type != "function_call_output"
