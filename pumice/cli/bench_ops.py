@@ -87,7 +87,7 @@ def _model_rows(bench: Bench, series: list[list[Any]]) -> Iterator[Row]:
     for works in series:
         first = works[0].ops[0]
         product = isinstance(works[0], ProductWork)
-        shape = f"{sum(op.m for op in works[0].ops)}x{first.k}" if product else f"head {first.head_size}"
+        shape = f"{first.m}x{first.k}" if product else f"head {first.head_size}"
         # Attention is timed on other contexts when decoding than for a prompt, so width 1 stands apart.
         notes = cliffs({work.ops[0].n: seconds[work] for work in works if product or work.ops[0].n > 1})
         for work in works:

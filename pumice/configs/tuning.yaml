@@ -24,8 +24,8 @@ kernels:
   matmul_fragments:
     when: {n: 9..}
     steps:
-      - {workgroup: [128, 256], tile_rows: [64, 128, 256], subgroup_rows: [32, 64]}
-      - {tile_columns: [32, 64, 128], ahead: [1, 2]}
+      - {workgroup: [128, 256], tile_rows: [64, 128, 256], subgroup_rows: [16, 32], groups_per_core: [1, 2]}
+      - {tile_columns: [64, 128], ahead: [1, 2, 4]}
       - &split {groups_per_core: [0, 1, 2, 3, 4, 6]}
   matmul_*:
     when: {n: 5..}

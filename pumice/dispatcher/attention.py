@@ -18,6 +18,7 @@ from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS, Attention
 
 LOG2_E = math.log2(math.e)
+DECODE_LABEL = "attention"
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,13 @@ def attention_launch(
         "score_scale": heads.scale * LOG2_E,
         "soft_cap": heads.soft_cap * LOG2_E,
     }
-    return Launch(variant, (heads.kv, work.capacity), {**own, **arguments}, "attention", overlaps=True)
+    return Launch(
+        variant,
+        (heads.kv, work.capacity),
+        {**own, **arguments},
+        DECODE_LABEL if work.tokens == 1 else "prompt attention",
+        overlaps=True,
+    )
 
 
 def rotations(ops: Ops, name: str, frequencies: Buffer, head_size: int, positions: Buffer) -> Buffer:

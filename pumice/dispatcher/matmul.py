@@ -60,7 +60,8 @@ class Product:
 
     def __init__(self, planner: Planner, matrix: Matrix, columns: int, epilogue: str, label: str) -> None:
         self._planner, self.matrix, self.columns, self._label = planner, matrix, columns, label
-        self._ops = [MatMul(segment.type, segment.rows, columns, matrix.depth, epilogue) for segment in matrix.segments]
+        # Segments run side by side, so each is planned as a part of the whole.
+        self._ops = [MatMul(segment.type, matrix.rows, columns, matrix.depth, epilogue) for segment in matrix.segments]
         plans = [planner.plan(op) for op in self._ops]
         self.forms = sorted({plan.kernel.input for plan in plans})
         self.all_matvec = all(is_matvec(plan.kernel) for plan in plans)

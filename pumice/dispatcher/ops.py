@@ -68,9 +68,11 @@ class Ops:
             self.launches.append(Launch(variant, groups, arguments, "embed", overlaps=True))
         self.launches[-1].overlaps = False
 
-    def norm(self, x: Stream, norm: Norm, picks: Buffer | None = None) -> Source:
-        """RMSNorm of the stream; with `picks`, of only the columns listed there."""
+    def gather(self, x: Stream, picks: Buffer) -> Stream:
+        """A stream of only the columns that `picks` lists."""
+        return Stream(self._prepare(x, "gathered", "f32", None, picks), x.depth)
 
+    def norm(self, x: Stream, norm: Norm) -> Source:
         def produce(consumer: Product) -> Inputs:
             add = x.pending
             if add and add.product.fuses and add.product.defers_norm and not add.post_norm:
@@ -83,7 +85,7 @@ class Ops:
                         x, Epilogue(constants, {"outputs": outputs, "norm_weights": norm.weights, "squares": squares})
                     )
                     return Inputs({form: outputs}, squares, norm.epsilon)
-            return Inputs({form: self._prepare(x, "normed", form, norm, picks) for form in consumer.forms})
+            return Inputs({form: self._prepare(x, "normed", form, norm) for form in consumer.forms})
 
         return produce
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -109,6 +110,7 @@ class ProductWork:
 
     ops: tuple[MatMul, ...]
     label: str = field(default="mul_mat", compare=False)
+    segment_rows: tuple[int, ...] = ()  # where there are several
 
     def at(self, width: int) -> "ProductWork":
         return replace(self, ops=tuple(replace(op, n=width) for op in self.ops))
@@ -116,9 +118,9 @@ class ProductWork:
     def trace(self, bench: Bench, planner: Planner) -> list[Launch]:
         columns, depth, epilogue = self.ops[0].n, self.ops[0].k, self.ops[0].epilogue
         segments, rows = [], 0
-        for op in self.ops:
-            segments.append(Segment(op.type, rows, op.m, bench.weights(op.type, op.m, depth)))
-            rows += op.m
+        for op, count in zip(self.ops, self.segment_rows or (self.ops[0].m,), strict=True):
+            segments.append(Segment(op.type, rows, count, bench.weights(op.type, count, depth)))
+            rows += count
         matrix = Matrix(tuple(segments), rows, depth, interleaved=epilogue == "gated")
         ops, product = Ops(planner, bench.scratch, columns), Product(planner, matrix, columns, epilogue, self.label)
         norm = Norm(bench.resident(4 * round_up(max(rows, depth), STEP_COLUMNS)), 1e-5)
@@ -201,14 +203,15 @@ def copy_launch(planner: Planner, copy: StridedCopy, source: Buffer, target: Buf
 def workloads_of(launches: Iterable[Launch]) -> Counter[ModelWork]:
     """The matmuls and attentions among traced launches, with how often each occurs."""
     found: Counter[ModelWork] = Counter()
-    segments: list[MatMul] = []
+    segments: list[tuple[MatMul, Any]] = []
     for launch in launches:
         op = launch.variant.op
         if isinstance(op, Attention):
             found[AttentionWork((op,), launch.variant.constants["kv_heads"])] += 1
         elif isinstance(op, MatMul):
-            segments += [] if launch.arguments.get("first_column") else [op]
+            segments += [] if launch.arguments.get("first_column") else [(op, launch.arguments["rows"])]
             if not launch.overlaps:
-                found[ProductWork(tuple(segments), launch.label)] += 1
+                ops, rows = zip(*segments, strict=True)
+                found[ProductWork(ops, launch.label, rows if ops[1:] else ())] += 1
                 segments = []
     return found

@@ -57,10 +57,10 @@ def _fit_fragments_tiled(device: DeviceFacts, op: Attention, constants: Constant
         constants["block_rows"] / _subgroups(op, constants) in (16, 32), "block_rows is not 16 or 32 for each subgroup"
     )
     require(constants["block_keys"] in (16, 32, PAGE_TOKENS), "block_keys is not 16, 32 or 64")
-    require(constants["pass_keys"] in (16, 32, 64), "pass_keys is not 16, 32 or 64")
-    constants["pass_keys"] = min(constants["pass_keys"], constants["block_keys"])
     stage_bytes = int(constants["block_keys"] * op.head_size * 4)
-    constants["stages"] = 2 if 2 * stage_bytes < device.shared_memory else 1
+    require(constants["stages"] in (1, 2), "stages is not 1 or 2")
+    if 2 * stage_bytes >= device.shared_memory:
+        constants["stages"] = 1
     return int(constants["stages"] * stage_bytes + 32)
 
 
@@ -80,7 +80,14 @@ ATTENTIONS = (
         "coopmat1",
         "attention_fragments.comp",
         needs=FRAGMENT_NEEDS,
-        defaults={"workgroup": 256, "subgroup_size": 32, "block_rows": 8, "block_keys": 128, **SPLITTING},
+        defaults={
+            "workgroup": 256,
+            "subgroup_size": 32,
+            "block_rows": 8,
+            "block_keys": 128,
+            "split_keys": 256,
+            "groups_per_core": 1,
+        },
         quantises_output=True,
         fit=_fit_fragments,
     ),
@@ -90,7 +97,15 @@ ATTENTIONS = (
         "coopmat1",
         "attention_fragments_tiled.comp",
         needs=FRAGMENT_NEEDS,
-        defaults={"workgroup": 128, "subgroup_size": 32, "block_rows": 64, "block_keys": 16, "pass_keys": 16, **SPLITTING},
+        defaults={
+            "workgroup": 256,
+            "subgroup_size": 32,
+            "block_rows": 128,
+            "block_keys": 32,
+            "stages": 2,
+            "split_keys": 1024,
+            "groups_per_core": 1,
+        },
         fit=_fit_fragments_tiled,
     ),
 )

@@ -8,6 +8,10 @@ from pumice.kernels.ops import MatMul
 MAX_SPLITS = 16
 MAX_TILE_COLUMNS = 256  # inputs are padded to this many columns, so that tiles may read past the batch
 MIN_STEPS_PER_SPLIT = 4
+STAGE_COLUMNS = 128  # times steps: what a 16 KB stage of inputs holds
+# What a workgroup of matmul_fragments spends besides multiplying: on decoding its weights, on starting and
+# stopping, and after a split on its share's way through memory and on the dispatch that adds the shares up.
+DECODE_COLUMNS, START_STEPS, SHARE_STEPS, FINISH_COST = 20, 4, 10, 200
 
 
 def _whole_tiles(op: MatMul, constants: Constants, name: str) -> None:
@@ -31,6 +35,29 @@ def choose_splits(device: DeviceFacts, op: MatMul, constants: Constants) -> None
         groups = ceil_div(op.m, constants["tile_rows"]) * ceil_div(op.n, constants["tile_columns"])
         most = min(MAX_SPLITS, op.k // STEP_COLUMNS // MIN_STEPS_PER_SPLIT)
         constants["split_k"] = max(1, min(most, device.cores * constants["groups_per_core"] // groups))
+
+
+def _fill_waves(running: int, op: MatMul, constants: Constants, unit: int) -> None:
+    """Picks the tile width and the splits that waste least, when `running` workgroups run at a time.
+
+    Costs are in columns times steps. The last wave takes as long as a full one, however few workgroups it has.
+    """
+    steps, widest = ceil_div(op.k, STEP_COLUMNS), constants["tile_columns"]
+    row_tiles = ceil_div(op.m, constants["tile_rows"])
+
+    def cost(choice: tuple[int, int]) -> int:
+        columns, splits = choice
+        waves = ceil_div(row_tiles * ceil_div(op.n, columns) * splits, running)
+        shares = SHARE_STEPS * columns + FINISH_COST if splits > 1 else 0
+        return waves * ((ceil_div(steps, splits) + START_STEPS) * (columns + DECODE_COLUMNS) + shares)
+
+    choices = [
+        (columns, splits)
+        for columns in (widest, *range(3 * unit, widest, unit))
+        for splits in range(1, max(1, min(MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT)) + 1)
+        if splits == 1 or row_tiles * ceil_div(op.n, columns) * splits <= 3 * running
+    ]
+    constants["tile_columns"], constants["split_k"] = min(choices, key=cost)
 
 
 def _fit_teams(op: MatMul, constants: Constants, column_unit: int, parts_per_team: int) -> int:
@@ -72,9 +99,11 @@ def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants)
     require(column_subgroups > 0 and not spare_threads, "the workgroup does not divide among the tile's rows")
     require(constants["ahead"] > 0, "ahead is not at least 1")
     even_columns(op, constants, 8 * column_subgroups)
-    steps = ceil_div(op.k, STEP_COLUMNS)
-    constants["ahead"] = max(ahead for ahead in range(1, constants["ahead"] + 1) if steps % ahead == 0)
+    if constants["split_k"] == 0 and device.cores * constants["groups_per_core"]:
+        _fill_waves(device.cores * constants["groups_per_core"], op, constants, 16 * column_subgroups)
     choose_splits(device, op, constants)
+    steps, most = ceil_div(op.k, STEP_COLUMNS), min(constants["ahead"], STAGE_COLUMNS // constants["tile_columns"])
+    constants["ahead"] = max(ahead for ahead in range(1, max(1, most) + 1) if steps % ahead == 0)
     return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2 + codebook_bytes(op.type))
 
 
@@ -101,7 +130,7 @@ MATMULS = (
         "matvec_fragments.comp",
         needs=FRAGMENT_NEEDS,
         input="f16",
-        defaults={"workgroup": 256, "subgroup_size": 32, "tile_rows": 32, "tile_columns": 16, "ahead": 4},
+        defaults={"workgroup": 128, "subgroup_size": 32, "tile_rows": 16, "tile_columns": 32, "ahead": 2},
         fit=_fit_fragments_matvec,
     ),
     Kernel(
@@ -112,14 +141,14 @@ MATMULS = (
         needs=FRAGMENT_NEEDS,
         input="f16",
         defaults={
-            "workgroup": 128,
+            "workgroup": 256,
             "subgroup_size": 32,
             "tile_rows": 256,
-            "tile_columns": 64,
-            "subgroup_rows": 64,
-            "ahead": 1,
+            "tile_columns": 128,
+            "subgroup_rows": 32,
+            "ahead": 2,
             "split_k": 0,
-            "groups_per_core": 2,
+            "groups_per_core": 1,
         },
         fit=_fit_fragments_matmul,
     ),

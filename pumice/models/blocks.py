@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pumice.dispatcher.attention import PLAIN_HEADS, Heads, HeadStage, attend, project_heads
 from pumice.dispatcher.matrices import Matrix, Rows
-from pumice.dispatcher.ops import Norm, Stream
+from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.gpu.memory import Buffer
 from pumice.kernels.formats import STEP_COLUMNS
 from pumice.models.model import Model
@@ -31,9 +31,9 @@ class SelfAttention:
 
     def __call__(self, step: Step, x: Stream) -> None:
         ops, cache, rotations = step.ops, step.caches[self.cache], step.rotations[self.rope]
-        normed = ops.norm(x, self.norm)
+        normed, places = ops.norm(x, self.norm), step.window_places if self.heads.window else step.places
         queries = project_heads(
-            ops, self.qkv, normed, self.heads, cache, rotations, step.places, self.head_norm, self.stage, step.positions
+            ops, self.qkv, normed, self.heads, cache, rotations, places, self.head_norm, self.stage, step.positions
         )
         attended = attend(ops, queries, self.heads, cache, step.work[self.heads], step.pages, self.sinks)
         ops.add(x, self.output, attended, "attn_output", self.post_norm)
@@ -48,8 +48,11 @@ class FeedForward:
     post_norm: Norm | None = None
 
     def __call__(self, step: Step, x: Stream) -> None:
-        hidden = step.ops.gated(self.gate_up, step.ops.norm(x, self.norm), self.activation)
-        step.ops.add(x, self.down, hidden, "ffn_down", self.post_norm)
+        self.apply(step.ops, x)
+
+    def apply(self, ops: Ops, x: Stream) -> None:
+        hidden = ops.gated(self.gate_up, ops.norm(x, self.norm), self.activation)
+        ops.add(x, self.down, hidden, "ffn_down", self.post_norm)
 
 
 def load_heads(reader: Reader, layer: str = "blk.0", suffix: str = "") -> Heads:

@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from pumice.dispatcher.attention import Heads
 from pumice.dispatcher.matrices import Matrix, WeightLayout
-from pumice.dispatcher.ops import Norm, Stream
+from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.models.reader import Reader
 from pumice.models.rope import Rope
 from pumice.models.step import Step
@@ -14,6 +14,13 @@ from pumice.models.step import Step
 
 class Block(Protocol):
     def __call__(self, step: Step, x: Stream) -> None: ...
+
+
+@runtime_checkable
+class Tokenwise(Protocol):
+    """A block that needs nothing but each token's own column. Ending a model, it skips those that give no logits."""
+
+    def apply(self, ops: Ops, x: Stream) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,12 @@ class Model:
     @property
     def weight_bytes(self) -> int:
         return self.layout.bytes
+
+    @property
+    def window(self) -> int:
+        """The widest sliding window, if only some layers have one. Those can then keep a smaller cache."""
+        windows = [heads.window for heads in self.caches]
+        return 0 if all(windows) else max(windows)
 
     @property
     def head_shapes(self) -> Sequence[Heads]:

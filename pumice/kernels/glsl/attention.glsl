@@ -55,19 +55,19 @@ uvec4 load_query(uint row, uint dim) {
     return queries.at[(row_column(row) * QUERY_WIDTH + row_head(row) * HEAD_SIZE + dim) / 8];
 }
 
-uint page_of(uint key) {
-    key = min(key, item.end_key - 1);
-    return key < item.first_key + PAGE_TOKENS ? item.first_page : pages.at[item.pages_at + key / PAGE_TOKENS];
-}
+uint listed_page(uint key) { return pages.at[item.pages_at + min(key, item.end_key - 1) / PAGE_TOKENS]; }
 
-uint place_of(uint page, uint key) { return page * PAGE_TOKENS + min(key, item.end_key - 1) % PAGE_TOKENS; }
+// The item names its first page, which saves a short context a trip to memory.
+uint page_of(uint key) { return min(key, item.end_key - 1) < item.first_key + PAGE_TOKENS ? item.first_page : listed_page(key); }
+
+uint place_of(uint page, uint key) { return page * PAGE_TOKENS | min(key, item.end_key - 1) % PAGE_TOKENS; }
 
 // Eight dimensions of a key or value as stored: halves, or quants with their scale's word in w.
 uvec4 load_cached(ReadChunks cache, uint bits, uint place, uint dim) {
-    const uint at = cache_index(bits, place, KV_HEAD, dim);
-    if (bits == 16) return cache.at[at / 4];
+    const uint at = octet_index(bits, place, KV_HEAD, dim);
+    if (bits == 16) return cache.at[at];
     const uint scale_at = cache_scale_index(bits, place, KV_HEAD, dim);
-    const uvec2 quants = bits == 8 ? ReadWordPairs(cache).at[at / 2] : uvec2(ReadWords(cache).at[at], 0);
+    const uvec2 quants = bits == 8 ? ReadWordPairs(cache).at[at] : uvec2(ReadWords(cache).at[at], 0);
     return uvec4(quants, scale_at % 2 * 16, ReadWords(cache).at[scale_at / 2]);
 }
 
@@ -93,11 +93,15 @@ float scaled_score(float product) {
     return soft_cap * (1 - 2 / (exp(min(2 * product * score_scale / soft_cap, 80)) + 1));
 }
 
+bool sees(uint row, uint key) {
+    const uint position = row_position(row), last_key = MASKED ? item.end_key - 1 : min(position, item.end_key - 1);
+    const bool in_window = WINDOW == 0 || key + WINDOW > position;
+    return key <= last_key && in_window;
+}
+
 float masked_score(float score, uint row, uint key) {
-    if (key >= item.end_key) return UNSEEN;
-    if (MASKED) return max(score + mask.at[row_column(row) * mask_width + key] * 1.4426950409, UNSEEN);
-    const uint position = row_position(row);
-    return key <= position && (WINDOW == 0 || key + WINDOW > position) ? score : UNSEEN;
+    if (MASKED) score += mask.at[row_column(row) * mask_width + min(key, item.end_key - 1)] * 1.4426950409;
+    return sees(row, key) ? (MASKED ? max(score, UNSEEN) : score) : UNSEEN;
 }
 
 // Softmax-weighted sums over some of the keys, relative to their largest score.
@@ -140,17 +144,20 @@ void emit_partial(uint row, uint dim, Partial partial) {
 
 shared bool arrived_last;
 
+void buffer_barrier() {
+    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+}
+
 // The last split to finish merges them all, in a fixed order, which saves a dispatch.
 void merge_splits() {
     if (item.splits == 1) return;
-    memoryBarrier(gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsRelease);
-    barrier();
+    buffer_barrier();
     const uint counter = item.first_slot * KV_HEADS + KV_HEAD;
     if (THREAD == 0) {
-        arrived_last = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquire) == item.splits - 1;
+        arrived_last = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease) == item.splits - 1;
         if (arrived_last) arrivals.at[counter] = 0;
     }
-    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    buffer_barrier();
     if (!arrived_last) return;
     const uint batch = BLOCK_ROWS <= 16 ? 16 : 4;  // loads in flight
     for (uint first = 0; first < item.rows * HEAD_PAIRS; first += WORKGROUP) {

@@ -25,14 +25,17 @@ void main() {
     const uint part = THREAD / 32, own_offset = part * KEY_TILES * 16;
     uint page = page_of(item.first_key + own_offset);
     begin_rows(0);
-    for (uint block = item.first_key; block < item.end_key; block += BLOCK_KEYS) {
+    uint block = item.first_key;
+    [[dont_unroll]] do {
         const uint first_key = block + own_offset;
-        if (!WORTH_DOING(first_key < item.end_key)) break;
         UNROLL(i, KEY_TILES * SLABS) key_slabs[i] = load_slab(false, page, first_key + i / SLABS * 16, i % SLABS);
         UNROLL(i, KEY_TILES * SLABS) value_slabs[i] = load_slab(true, page, first_key + i / SLABS * 16, i % SLABS);
-        page = page_of(first_key + BLOCK_KEYS);
-        attend(first_key);
-    }
+        page = listed_page(first_key + BLOCK_KEYS);
+        score_keys(first_key, true);
+        weigh_keys();
+        add_values();
+        block += BLOCK_KEYS;
+    } while (block < item.end_key);
     end_rows();
 
     UNROLL(own, 2) if (in_use(own) && row_of(own) < item.rows) {

@@ -1,5 +1,6 @@
 // Flash attention in matrix fragments: scores, weights and sums never leave a subgroup's registers.
 // The including kernel sets ROW_TILES (of 16 rows) and KEY_TILES (of 16 keys), which a subgroup takes at a time.
+// Its loop over the keys must be free of branches, or the compiler copies all the sums at each of them.
 #include "half_cache.glsl"
 
 const uint SLABS = HEAD_SIZE / 64;
@@ -46,40 +47,41 @@ uvec4 value_chunk(uint key_tile, uint slab, uint chunk);
 // A lane has two rows in each row tile; "own" rows number them.
 uint subgroup_first_row;
 uvec4 own_queries[ROW_TILES * 2 * SLABS * 2];
-float largest[ROW_TILES * 2], weight[ROW_TILES * 2];
-Sums sums[ROW_TILES * SLABS * 8];
+vec4 largest, weight;
+vec4 sums[ROW_TILES * SLABS * 8];
 
 uint row_of(uint own) { return subgroup_first_row + own * 8 + THREAD % 32 / 4; }
 bool in_use(uint own) { return own * 8 < BLOCK_ROWS; }
 
+// With the lane that holds other keys of the same rows.
+vec4 exchanged(vec4 own_values, uint lanes_apart) {
+    own_values.x = subgroupShuffleXor(own_values.x, lanes_apart);
+    if (in_use(1)) own_values.y = subgroupShuffleXor(own_values.y, lanes_apart);
+    if (ROW_TILES > 1) own_values.zw = subgroupShuffleXor(own_values.zw, lanes_apart);
+    return own_values;
+}
+
 void begin_rows(uint first_row) {
     subgroup_first_row = first_row;
-    UNROLL(own, ROW_TILES * 2) {
-        largest[own] = NOTHING.largest;
-        weight[own] = 0;
-        // Multiplying also frees the words from the registers they were loaded to, which saves a move at each use.
-        const float16_t present = float16_t(row_of(own) < item.rows);
-        UNROLL(i, SLABS * 2) {
-            const uvec4 loaded = in_use(own) ? load_query(row_of(own), i * 32 + THREAD % 4 * 8) : uvec4(0);
-            UNROLL(word, 4) own_queries[own * SLABS * 2 + i][word] = packFloat2x16(unpackFloat2x16(loaded[word]) * present);
-        }
+    largest = vec4(NOTHING.largest);
+    weight = vec4(0);
+    UNROLL(own, ROW_TILES * 2) UNROLL(i, SLABS * 2) {
+        own_queries[own * SLABS * 2 + i] = in_use(own) ? load_query(row_of(own), i * 32 + THREAD % 4 * 8) : uvec4(0);
     }
-    UNROLL(i, ROW_TILES * SLABS * 8) sums[i] = Sums(0);
+    UNROLL(i, ROW_TILES * SLABS * 8) sums[i] = vec4(0);
 }
 
 const uint KEY_OCTETS = KEY_TILES * 2;
-// `largest` may lag behind the true largest score by this much, so that sums are seldom rescaled.
-const float LAG = 8;
 
-vec2 scores[ROW_TILES * 2 * KEY_OCTETS];        // in units of score_unit()
+vec2 scores[ROW_TILES * 2 * KEY_OCTETS];       // in units of score_unit()
 uint key_weights[ROW_TILES * 2 * KEY_OCTETS];  // pairs of halves
 
 // Plain scores are scaled only on their way into the exponential, where that is free.
 float score_unit() { return SOFT_CAPPED || MASKED ? 1 : score_scale; }
 
-void score_keys(uint first_key) {
-    Sums products[ROW_TILES * KEY_OCTETS];
-    UNROLL(i, ROW_TILES * KEY_OCTETS) products[i] = Sums(0);
+void score_keys(uint first_key, bool masking) {
+    vec4 products[ROW_TILES * KEY_OCTETS];
+    UNROLL(i, ROW_TILES * KEY_OCTETS) products[i] = vec4(0);
     UNROLL(i, SLABS * 2) UNROLL(which, 2) UNROLL(octet, KEY_OCTETS) UNROLL(tile, ROW_TILES) {
         const uvec4 key = key_chunk(octet / 2, i / 2, octet % 2 * 2 + i % 2);
         const uvec4 upper = own_queries[tile * SLABS * 4 + i], lower = own_queries[tile * SLABS * 4 + SLABS * 2 + i];
@@ -87,46 +89,39 @@ void score_keys(uint first_key) {
         products[at] = multiply_add(half_of(upper, which), half_of(lower, which), half_of(key, which), products[at]);
     }
     UNROLL(own, ROW_TILES * 2) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
-        const float product = products[own / 2 * KEY_OCTETS + octet][own % 2 * 2 + side];
-        scores[own * KEY_OCTETS + octet][side] = SOFT_CAPPED || MASKED ? scaled_score(product) : product;
-    }
-    if (sees_all(subgroup_first_row, subgroup_first_row + ROW_TILES * 16 - 1, first_key, KEY_TILES * 16)) return;
-    UNROLL(own, ROW_TILES * 2) if (in_use(own)) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
-        const float score = masked_score(scores[own * KEY_OCTETS + octet][side], row_of(own), first_key + octet * 8 + THREAD % 4 * 2 + side);
-        scores[own * KEY_OCTETS + octet][side] = score == UNSEEN ? UNSEEN / score_unit() : score;
+        const uint key = first_key + octet * 8 + THREAD % 4 * 2 + side;
+        float score = products[own / 2 * KEY_OCTETS + octet][own % 2 * 2 + side];
+        if (SOFT_CAPPED || MASKED) score = scaled_score(score);
+        if (MASKED) score = masked_score(score, row_of(own), key);
+        else if (masking) score = sees(row_of(own), key) ? score : uintBitsToFloat(0xff800000);
+        scores[own * KEY_OCTETS + octet][side] = score;
     }
 }
 
-// The online softmax: turns scores into key_weights.
+// The online softmax: turns scores into key_weights, and rescales what was summed before.
 void weigh_keys() {
-    float tops[ROW_TILES * 2];
-    bool outgrown = false;
+    vec4 tops = largest;
     UNROLL(own, ROW_TILES * 2) if (in_use(own)) {
         vec2 top = scores[own * KEY_OCTETS];
         UNROLL(octet, KEY_OCTETS) top = max(top, scores[own * KEY_OCTETS + octet]);
-        tops[own] = max(top.x, top.y) * score_unit();
-        outgrown = outgrown || tops[own] > largest[own] + LAG;
+        tops[own] = max(tops[own], max(top.x, top.y) * score_unit());
     }
-    if (subgroupAny(outgrown)) UNROLL(own, ROW_TILES * 2) if (in_use(own)) {
-        float top = max(tops[own], subgroupShuffleXor(tops[own], 1));
-        top = max(top, subgroupShuffleXor(top, 2));
-        // Each row decides for itself, so that its result does not depend on its neighbours.
-        top = top > largest[own] + LAG ? top : largest[own];
-        const float keep = exp2(largest[own] - top);
-        largest[own] = top;
-        weight[own] *= keep;
-        UNROLL(i, SLABS * 8) UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep;
-    }
-    UNROLL(own, ROW_TILES * 2) UNROLL(octet, KEY_OCTETS) {
-        const vec2 shares = in_use(own) ? exp2(scores[own * KEY_OCTETS + octet] * score_unit() - largest[own]) : vec2(0);
-        weight[own] += shares.x + shares.y;
-        key_weights[own * KEY_OCTETS + octet] = packHalf2x16(shares);
+    tops = max(tops, exchanged(tops, 1));
+    tops = max(tops, exchanged(tops, 2));
+    const vec4 keep = exp2(largest - tops);
+    largest = tops;
+    weight *= keep;
+    UNROLL(own, ROW_TILES * 2) {
+        if (in_use(own)) UNROLL(i, SLABS * 8) UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep[own];
+        UNROLL(octet, KEY_OCTETS) {
+            const vec2 shares = in_use(own) ? exp2(scores[own * KEY_OCTETS + octet] * score_unit() - largest[own]) : vec2(0);
+            weight[own] += shares.x + shares.y;
+            key_weights[own * KEY_OCTETS + octet] = packHalf2x16(shares);
+        }
     }
 }
 
-void attend(uint first_key) {
-    score_keys(first_key);
-    weigh_keys();
+void add_values() {
     UNROLL(key_tile, KEY_TILES) UNROLL(i, SLABS * 4) {
         const uvec4 value = value_chunk(key_tile, i / 4, i % 4);
         UNROLL(which, 2) UNROLL(tile, ROW_TILES) {
@@ -138,10 +133,8 @@ void attend(uint first_key) {
 }
 
 void end_rows() {
-    UNROLL(own, ROW_TILES * 2) {
-        weight[own] += subgroupShuffleXor(weight[own], 1);
-        weight[own] += subgroupShuffleXor(weight[own], 2);
-    }
+    weight += exchanged(weight, 1);
+    weight += exchanged(weight, 2);
 }
 
 // A lane ends with 16 consecutive dimensions of each slab: eight pairs.

@@ -7,38 +7,34 @@
 //   sums   rows g and g + 8, each at columns 2t, 2t + 1
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_shader_subgroup_shuffle : require
-#extension GL_KHR_shader_subgroup_vote : require
 
 #ifndef EMULATED
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 
-#define Sums coopmat<float, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator>
-// Marks work that a subgroup may skip because it would change nothing.
-#define WORTH_DOING(condition) (condition)
-
-Sums multiply_add(uvec2 upper_row, uvec2 lower_row, uvec2 column, Sums sums) {
+vec4 multiply_add(uvec2 upper_row, uvec2 lower_row, uvec2 column, vec4 sums) {
     coopmat<float16_t, gl_ScopeSubgroup, 16, 16, gl_MatrixUseA> left;
     coopmat<float16_t, gl_ScopeSubgroup, 16, 8, gl_MatrixUseB> right;
+    coopmat<float, gl_ScopeSubgroup, 16, 8, gl_MatrixUseAccumulator> total;
     UNROLL(i, 4) {
+        total[i] = sums[i];
         left[i] = unpackFloat2x16(upper_row[i / 2])[i % 2];
         left[i + 4] = unpackFloat2x16(lower_row[i / 2])[i % 2];
         right[i] = unpackFloat2x16(column[i / 2])[i % 2];
     }
-    return coopMatMulAdd(left, right, sums);
+    total = coopMatMulAdd(left, right, total);
+    return vec4(total[0], total[1], total[2], total[3]);
 }
 
 #else
 // The same through shared memory, so that tests can run these kernels on any device.
-#define Sums vec4
-#define WORTH_DOING(condition) true
 
 shared uvec4 emulated_left[WORKGROUP];
 shared uvec2 emulated_right[WORKGROUP];
 
 vec4 widened(uvec2 halves) { return vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)); }
 
-Sums multiply_add(uvec2 upper_row, uvec2 lower_row, uvec2 column, Sums sums) {
+vec4 multiply_add(uvec2 upper_row, uvec2 lower_row, uvec2 column, vec4 sums) {
     barrier();
     emulated_left[THREAD] = uvec4(upper_row, lower_row);
     emulated_right[THREAD] = column;

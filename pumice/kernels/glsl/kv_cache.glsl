@@ -11,19 +11,25 @@ const uint PAGE_TOKENS = 64;
 const uint QUERY_WIDTH = HEAD_SIZE * KV_HEADS * GROUP;
 const uint KV_WIDTH = HEAD_SIZE * KV_HEADS;
 
-// A token's place is page * 64 + its offset in the page. Indices are in words.
+// A token's place is page * 64 + its offset in the page. These count octets: eight dimensions, or `bits` bytes.
 uint head_start(uint bits, uint place, uint head) {
-    const uint head_words = PAGE_TOKENS * HEAD_SIZE * (2 * bits + (bits < 16 ? 1 : 0)) / 64;
-    return (place / PAGE_TOKENS * KV_HEADS + head) * head_words;
+    const uint head_octets = PAGE_TOKENS * HEAD_SIZE / 8 * (2 * bits + (bits < 16 ? 1 : 0)) / (2 * bits);
+    return (place / PAGE_TOKENS * KV_HEADS + head) * head_octets;
 }
 
+uint octet_index(uint bits, uint place, uint head, uint dim) {
+    return head_start(bits, place, head) + place % PAGE_TOKENS * (HEAD_SIZE / 8) + dim / 8;
+}
+
+// In words.
 uint cache_index(uint bits, uint place, uint head, uint dim) {
-    return head_start(bits, place, head) + (place % PAGE_TOKENS * HEAD_SIZE + dim) * bits / 32;
+    return octet_index(bits, place, head, dim) * (bits / 4) + dim % 8 * bits / 32;
 }
 
 // In halves.
 uint cache_scale_index(uint bits, uint place, uint head, uint dim) {
-    return (head_start(bits, place, head) + PAGE_TOKENS * HEAD_SIZE * bits / 32) * 2 + (place % PAGE_TOKENS * HEAD_SIZE + dim) / 32;
+    const uint scales_start = (head_start(bits, place, head) + PAGE_TOKENS * HEAD_SIZE / 8) * (bits / 2);
+    return scales_start + place % PAGE_TOKENS * (HEAD_SIZE / 32) + dim / 32;
 }
 
 vec2 rotated(vec2 pair, vec2 cos_sin) {

@@ -22,7 +22,7 @@ shared uvec4 staged[2 * STAGE_CHUNKS];  // [stage % 2][octet][step][side][lane]
 
 Cell cells[AHEAD * TILES], next_cells[AHEAD * TILES];
 uvec4 next_inputs[THREAD_CHUNKS];
-Sums sums[TILES * OCTETS];
+vec4 sums[TILES * OCTETS];
 
 uint first_tile() { return (gl_WorkGroupID.y * ROW_SUBGROUPS + THREAD / 32 % ROW_SUBGROUPS) * TILES; }
 uint first_octet() { return THREAD / 32 / ROW_SUBGROUPS * OCTETS; }
@@ -93,7 +93,7 @@ void emit_sums() {
 
 void main() {
     const uvec2 steps = split_steps(STEPS, AHEAD);
-    UNROLL(i, TILES * OCTETS) sums[i] = Sums(0);
+    UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
     load_stage(min(steps.x, STEPS - AHEAD));
     begin_weights(weights);
     uint stage_at = 0;

@@ -12,7 +12,7 @@ const uint OCTETS = CEIL_DIV(TILE_COLUMNS, 8);  // of columns
 
 Cell cells[AHEAD * TILES];
 uvec4 step_inputs[2 * OCTETS];
-Sums sums[TILES * OCTETS];
+vec4 sums[TILES * OCTETS];
 
 void load_weights(uint slot, uint turn) {
     UNROLL(tile, TILES) cells[slot * TILES + tile] = load_cell(weights, own_tile(tile), own_step(turn), THREAD % 32);
@@ -52,7 +52,7 @@ void main() {
     const Extras extras = begin_epilogue();
     begin_weights(weights);
 
-    UNROLL(i, TILES * OCTETS) sums[i] = Sums(0);
+    UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
     const uint last_batch = (TEAM_STEPS - 1) / AHEAD * AHEAD;
     [[dont_unroll]] for (uint first = 0; first < last_batch; first += AHEAD) {
         UNROLL(slot, AHEAD) {

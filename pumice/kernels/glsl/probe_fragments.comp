@@ -10,6 +10,6 @@ layout(push_constant) uniform Arguments {
 };
 
 void main() {
-    const Sums sums = multiply_add(left.at[THREAD].xy, left.at[THREAD].zw, right.at[THREAD], Sums(0));
+    const vec4 sums = multiply_add(left.at[THREAD].xy, left.at[THREAD].zw, right.at[THREAD], vec4(0));
     product.at[THREAD] = vec4(sums[0], sums[1], sums[2], sums[3]);
 }
