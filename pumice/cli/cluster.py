@@ -5,9 +5,11 @@ import os
 import secrets
 import sys
 from dataclasses import replace
+from importlib import import_module
 from importlib.util import find_spec
 from unittest import mock
 
+from pumice.cli.main import start_log
 from pumice.cli.serve import on_stop_signal
 from pumice.errors import PumiceError
 from pumice.server.listener import listen
@@ -16,6 +18,7 @@ from pumice.server.settings import Settings
 OBJECT_STORE_BYTES = 256 << 20  # it holds only request bodies; Ray's default is 30% of the memory
 PRIVATE = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",  # the engine would inherit Ray's 15
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on every platform, this keeps Ray on loopback
     "RAY_AUTH_MODE": "token",
     "RAY_AUTH_TOKEN": secrets.token_hex(),
@@ -25,19 +28,24 @@ PRIVATE = {
 def run_cluster(settings: Settings) -> None:
     if not find_spec("ray"):
         raise PumiceError('this needs Ray: pip install "pumice[cluster]"')
-    address = os.environ.get("RAY_ADDRESS")
-    if not address:
-        os.environ.update(PRIVATE)  # Ray reads these when it is imported
+    address = os.environ.get("RAY_ADDRESS") or "local"
+    private = address == "local"
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start another Ray, with its own defaults
+    os.environ.update(PRIVATE if private else {})  # Ray reads these when it is imported
     on_stop_signal(lambda: sys.exit(0))
     with listen(settings) as listener:
         import ray
         import ray.serve
 
-        from pumice.server.cluster.front import APPLICATION, Front
+        from pumice.server.cluster.front import APPLICATION, ROUTER, Front
         from pumice.server.http import serve
 
+        import_module(ROUTER.rpartition(".")[0])  # which takes over the log
+        start_log(settings.log_level, settings.log_file)
+        logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+
         try:
-            join(address) if address else start_private_ray(settings.replicas)
+            start_private_ray(settings.replicas) if private else join(address)
             gpus = int(ray.cluster_resources().get("GPU", 0))
             if gpus < max(settings.replicas, 1):
                 raise PumiceError(f"the Ray cluster has only {gpus} GPUs; give each `ray start` its --num-gpus")
@@ -47,7 +55,7 @@ def run_cluster(settings: Settings) -> None:
             try:
                 serve(Front(settings), settings, listener, on_stop_signal)
             finally:
-                if address:  # the cluster stays, and its GPUs are free again
+                if not private:  # the cluster stays, and its GPUs are free again
                     ray.serve.delete(APPLICATION)
         finally:
             ray.shutdown()

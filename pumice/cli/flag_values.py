@@ -67,6 +67,18 @@ def prefix(value: str) -> str:
     return f"/{value.strip('/')}".rstrip("/")
 
 
+def host_names(value: str) -> tuple[str, ...]:
+    """Only the name is compared, so a scheme, port or slash around it is dropped."""
+    return tuple(re.sub(r"^\w+://|\.?(:\d+)?/?$", "", word) for word in words(value))
+
+
+def origins(value: str) -> tuple[str, ...]:
+    for word in words(value):
+        if not re.fullmatch(r"\*|null|[^/]+://[^/]*/?", word):
+            raise ValueError(f"expected a scheme and a host, such as http://localhost:3000, not {word!r}")
+    return words(value)
+
+
 def bias(value: str) -> tuple[tuple[int, float | bool]]:
     if not (match := re.fullmatch(r"(\d+)([+-]\d*\.?\d+|-inf)", value)):
         raise ValueError(f"expected a token id and a signed bias, such as 15043+1 or 15043-inf, not {value!r}")

@@ -147,8 +147,10 @@ def settle(values: dict[str, Any], notes: list[str]) -> Settings:
     elif others := [kind for kind in speculation if not kind.startswith(("ngram", "draft-simple"))]:
         notes.append(f"--spec-type {','.join(others)} has no effect: pumice drafts by n-grams or with -md")
 
-    if values.pop("reasoning_budget", None) == "0":
+    if (budget := values.pop("reasoning_budget", -1)) == 0:
         values["reasoning"] = "off"
+    elif budget > 0:
+        values["request_defaults"]["reasoning_budget"] = budget
     if effort := values.pop("reasoning_effort", None):
         values["chat_template_kwargs"] = values.get("chat_template_kwargs", {}) | {"reasoning_effort": effort}
     if ("ssl_key_file" in values) != ("ssl_cert_file" in values):

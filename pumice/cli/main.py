@@ -102,5 +102,5 @@ def start_log(level: str, file: str | None = None) -> None:
             raise PumiceError(f"cannot write the log to {file}: {error.strerror}") from None
     for handler in handlers:
         handler.setFormatter(LogFormat())
-    logging.basicConfig(handlers=handlers, force=True)  # libraries stay at warnings: their chatter may hold requests
+    logging.basicConfig(handlers=handlers, level="WARNING", force=True)  # libraries' chatter may hold requests
     logging.getLogger("pumice").setLevel(level)

@@ -4,12 +4,10 @@ import signal
 import sys
 from collections.abc import Callable
 
-from pumice.engine.process import EngineProcess
+from pumice.engine.process import STOP_SIGNALS, EngineProcess
 from pumice.errors import PumiceError
 from pumice.server.listener import listen
 from pumice.server.settings import Settings
-
-STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 def on_stop_signal(action: Callable[[], object]) -> None:

@@ -35,6 +35,7 @@ log = logging.getLogger(__name__)
 LENGTH = struct.Struct("<Q")
 STATS_SECONDS = 0.1
 EXIT_SECONDS = 1.0  # how long the engine may take to free the device once its server has gone
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
 
 class Call(NamedTuple):
@@ -190,7 +191,7 @@ def describe(error: Exception) -> str:
 
 
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):  # service managers signal every process of a service
+    for number in STOP_SIGNALS:  # service managers signal every process of a service
         signal.signal(number, signal.SIG_IGN)
     from pumice.engine.engine import Engine
 

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import socket
 from collections.abc import Callable, Generator
+from functools import partial
 from typing import Protocol
 
 import uvicorn
@@ -63,9 +64,7 @@ def serve(
 ) -> None:
     """`on_signal` is given the function that begins an orderly stop."""
     config = configure(backend.app, settings)
-
-    def announce() -> None:
-        log.info("ready at %s", url_of(listener, settings))
+    announce = partial(log.info, "ready at %s", url_of(listener, settings))
 
     async def run() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()

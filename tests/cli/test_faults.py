@@ -1,6 +1,7 @@
 """A running server whose engine, files or process go wrong."""
 
 import asyncio
+import math
 import os
 import shutil
 import signal
@@ -11,6 +12,7 @@ import time
 from pathlib import Path
 
 import pytest
+from gguf import GGUFReader
 from serving import PATIENCE, SMALL, Server, alive, until
 
 from pumice.engine.process import encode
@@ -20,6 +22,7 @@ from pumice.server.launch import Launch
 from pumice.server.listener import warn_if_exposed
 from pumice.server.settings import Settings
 
+POISONED = 200  # a token that the model never picks
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or sockets")
 
 
@@ -35,8 +38,21 @@ def faults(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(tiny_model, faults):
-    with Server("-m", tiny_model, *SMALL, "--hang-timeout", 3, environment=injecting(faults)) as running:
+    model = shutil.copy(tiny_model, faults)
+    [embeddings] = [tensor for tensor in GGUFReader(model, "r+").tensors if tensor.name == "token_embd.weight"]
+    embeddings.data[POISONED] = math.nan
+    environment = injecting(faults) | {"GGML_VK_FORCE_MAX_ALLOCATION_SIZE": str(16 << 20)}
+    with Server("-m", model, *SMALL, "--hang-timeout", 3, environment=environment) as running:
         yield running
+
+
+def test_logits_that_are_not_finite_end_only_that_request(server):
+    expected, engines = server.complete(), server.engines()
+    with server.start_endless(max_tokens=100) as neighbour:
+        reply = server.ask("/v1/completions", {"prompt": [POISONED] * 100})
+        assert list(neighbour.events())[-1]["choices"][0]["finish_reason"] == "length"
+    assert reply.status >= 500 and "pumice check" in reply.json()["error"]["message"]
+    assert (server.complete(), server.engines()) == (expected, engines)
 
 
 @posix_only

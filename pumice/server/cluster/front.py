@@ -23,7 +23,6 @@ from starlette.types import Receive, Scope, Send
 from pumice.errors import PumiceError
 from pumice.server.cluster.replica import Forwarded, Replica
 from pumice.server.errors import ApiError, error_response, json_response
-from pumice.server.launch import in_background
 from pumice.server.limits import MAX_CHOICES
 from pumice.server.settings import Settings
 from pumice.server.transport import read_body
@@ -44,47 +43,50 @@ PROMPT_FIELDS = ("instructions", "system", "messages", "input", "prompt", "input
 POLL_SECONDS = 5.0  # for a replica to say how it is
 
 
+def deploy(settings: Settings) -> Any:
+    """Gives the replicas' handle without waiting for them."""
+    router: dict[str, Any] = {"request_router_class": ROUTER, "request_router_kwargs": ROUTING}
+    deployment = serve.deployment(
+        Replica,
+        num_replicas=settings.replicas,
+        ray_actor_options={"num_gpus": 1, "num_cpus": 0},
+        max_ongoing_requests=settings.max_queue + MAX_CHOICES,  # a replica refuses what is too much by itself
+        max_queued_requests=settings.max_queue + MAX_CHOICES,
+        max_constructor_retry_count=1,
+        health_check_period_s=2,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=1,
+        request_router_config=RequestRouterConfig(**router),
+        logging_config={"enable_access_log": False, "log_level": "WARNING"},
+    )
+    log.info("loading the model on %d replicas", settings.replicas)
+    target = serve.RunTarget(deployment.bind(replace(settings, api_keys=())), name=APPLICATION, route_prefix=None)
+    return serve.run_many([target], wait_for_applications_running=False)[0]
+
+
 class Front:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._replicas: Any = None
-        self._stopped = asyncio.Event()
+        self._settings, self._replicas = settings, deploy(settings)
+        self._ready, self._stopped = False, asyncio.Event()
 
     async def run(self, on_ready: Callable[[], object]) -> None:
         try:
-            self._replicas = await asyncio.wrap_future(in_background(self._deploy))
+            while (state := (await asyncio.to_thread(serve.status)).applications[APPLICATION]).status != "RUNNING":
+                if state.status == "DEPLOY_FAILED":
+                    report = " ".join(each.message for each in state.deployments.values()) or state.message
+                    ours = re.findall(r"pumice\.errors\.\w+: (.*)", report)
+                    raise PumiceError(ours[-1] if ours else f"a replica could not start: {report}")
+                await asyncio.sleep(0.2)
+            self._ready = True
             on_ready()
             await self._stopped.wait()
         finally:
             self._stopped.set()
 
-    def _deploy(self) -> Any:
-        settings = self._settings
-        router: dict[str, Any] = {"request_router_class": ROUTER, "request_router_kwargs": ROUTING}
-        deployment = serve.deployment(
-            Replica,
-            num_replicas=settings.replicas,
-            ray_actor_options={"num_gpus": 1, "num_cpus": 0},
-            max_ongoing_requests=settings.max_queue + MAX_CHOICES,  # a replica refuses what is too much by itself
-            max_queued_requests=settings.max_queue + MAX_CHOICES,
-            max_constructor_retry_count=1,
-            health_check_period_s=2,
-            graceful_shutdown_wait_loop_s=0.1,
-            graceful_shutdown_timeout_s=1,
-            request_router_config=RequestRouterConfig(**router),
-            logging_config={"enable_access_log": False, "log_level": "WARNING"},
-        )
-        log.info("loading the model on %d replicas", settings.replicas)
-        try:
-            return serve.run(deployment.bind(replace(settings, api_keys=())), name=APPLICATION, route_prefix=None)
-        except RuntimeError as error:
-            ours = re.findall(r"pumice\.errors\.\w+: (.*)", str(error))
-            raise PumiceError(ours[-1] if ours else f"a replica could not start: {error}") from None
-
     async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, response = Request(scope, receive), None
         try:
-            if self._replicas is None:
+            if not self._ready:
                 raise ApiError(503, "Loading model")
             if scope["path"] in ("/health", "/v1/health"):
                 if not any(await self._ask_all("ready")):

@@ -4,6 +4,8 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from importlib import import_module
+from typing import Any
 
 import ray
 from ray import serve
@@ -31,10 +33,20 @@ def local_devices() -> list[str]:
     return [f"Vulkan{each.index}" for each in adapters if each.facts.device_type == best and not each.obstacle]
 
 
+def listen_only_on_the_nodes_address() -> None:
+    """Ray opens a port for each replica on every interface, even when the rest of it is on loopback."""
+    runtime: Any = import_module("ray.serve._private.replica")
+    add_port, address = runtime.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    runtime.add_port_to_grpc_server = lambda server, _: add_port(
+        server, f"[{address}]:0" if ":" in address else f"{address}:0"
+    )
+
+
 class Replica:
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]  # Ray awaits it
         logging.getLogger("pumice").setLevel(settings.log_level)
         logging.getLogger("pumice").addHandler(logging.StreamHandler())
+        listen_only_on_the_nodes_address()
         devices = local_devices()
         device = settings.device or devices[int(ray.get_gpu_ids()[0]) % len(devices)]
         self._launch = Launch(replace(settings, device=device))
@@ -55,6 +67,8 @@ class Replica:
         return serve.get_replica_context().replica_id.unique_id, self._site.metrics.text()
 
     async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
+        while not (self._launch.client.ready or self._running.done()):
+            await asyncio.sleep(0.1)  # the cluster as a whole is healthy, so wait for the new engine and do not refuse
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message] = asyncio.Queue(1)  # tokens are sent together while this is full
         incoming.put_nowait({"type": "http.request", "body": request.body})

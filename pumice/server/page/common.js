@@ -7,7 +7,8 @@ export function element(tag, properties, ...children) {
   return node;
 }
 
-export const figure = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
+export const figure = (value) =>
+  value.toLocaleString("en", value < 10 ? { maximumSignificantDigits: 2 } : { maximumFractionDigits: value < 100 ? 1 : 0 });
 
 // Paths are relative, so that the page works under --api-prefix and behind a proxy.
 export async function request(path, body, signal) {

@@ -3,11 +3,13 @@ import { byId, element, figure, request } from "./common.js";
 const POLL_MS = 500;
 const CHART_POINTS = 60;
 const RATE_POINTS = 4; // a rate is taken over this many polls
-const MEASURE_MS = 15000; // timing the kernels pauses the engine for a few steps, so it is done sparingly
+// Timing the kernels pauses the engine for a few steps, so it is done at most this often and for this share of the time.
+const MEASURE_MS = 15000;
+const MEASURE_SHARE = 0.01;
 
 const samples = [];
 const rates = { generated: Array(CHART_POINTS).fill(0), prompt: Array(CHART_POINTS).fill(0) };
-let measured = { at: -Infinity, steps: -1 };
+const measured = { due: 0, steps: -1 };
 
 const percent = (share) => `${Math.round(100 * share)}%`;
 const duration = (microseconds) => (microseconds < 1000 ? `${figure(microseconds)} µs` : `${figure(microseconds / 1000)} ms`);
@@ -81,17 +83,19 @@ function kernelRow(kernel, total, limits) {
 }
 
 async function measure() {
+  const started = performance.now();
   byId("measure").disabled = true;
   try {
     const times = await (await request("kernels/times")).json();
     const total = times.kernels.reduce((sum, kernel) => sum + kernel.microseconds, 0);
     const slowestFirst = times.kernels.sort((a, b) => b.microseconds - a.microseconds);
-    const limit = times.bandwidth ? ` This device reads ${figure(times.bandwidth / 1e9)} GB/s at best.` : "";
+    const limit = times.bandwidth ? ` The device's measured limit is ${figure(times.bandwidth / 1e9)} GB/s.` : "";
     byId("kernel-rows").replaceChildren(...slowestFirst.map((kernel) => kernelRow(kernel, total, times)));
     setText("kernel-summary", `A step of ${times.width} token${times.width > 1 ? "s" : ""} takes ${duration(total)}.${limit}`);
   } catch (error) {
     setText("kernel-summary", error.message);
   }
+  measured.due = started + Math.max(MEASURE_MS, (performance.now() - started) / MEASURE_SHARE);
   byId("measure").disabled = false;
 }
 
@@ -105,8 +109,8 @@ async function poll() {
     showRates(stats);
     showSlots(info, stats);
     showPool(info, stats);
-    if (stats.steps !== measured.steps && performance.now() > measured.at + MEASURE_MS && !byId("measure").disabled) {
-      measured = { at: performance.now(), steps: stats.steps };
+    if (stats.steps !== measured.steps && performance.now() > measured.due && !byId("measure").disabled) {
+      measured.steps = stats.steps;
       measure();
     }
   } catch (error) {
