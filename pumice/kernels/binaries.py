@@ -11,6 +11,8 @@ SPIRV_DIR = Path(__file__).parent / "spirv"
 
 
 def binary_name(kernel: Kernel, constants: Mapping[str, Any]) -> str:
+    if constants.get("on_cpu"):
+        return f"{kernel.name}.cpu"
     # A module must not so much as declare subgroup operations on a device that lacks them.
     return kernel.name + (".subgroup" if constants.get("reduction") == "subgroup" else "")
 
@@ -22,6 +24,8 @@ def builds(kernel: Kernel) -> dict[str, tuple[str, ...]]:
         found[binary_name(kernel, {"reduction": "subgroup"})] = (*kernel.defines, "SUBGROUP_REDUCTION")
     if "fragment_order" in kernel.needs:  # for tests on devices with other fragments, or none
         found[f"{kernel.name}.emulated"] = (*kernel.defines, "EMULATED")
+    if "matrix_m" in kernel.defaults:
+        found[binary_name(kernel, {"on_cpu": True})] = (*kernel.defines, "ON_CPU")
     return found
 
 

@@ -43,6 +43,7 @@ def _finish_tile(device: DeviceFacts, op: MatMul, constants: Constants, column_u
 
 def _fit_threads(line_bytes: int) -> Callable[[DeviceFacts, MatMul, Constants], int]:
     def fit(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
+        require(constants["unrolled"] in (1, 2, 4), "unrolled is not 1, 2 or 4")
         column_threads, spare = divmod(constants["workgroup"], _share_rows(op, constants, "thread_rows", 2))
         require(not spare, "the workgroup does not divide among the tile's rows")
         _finish_tile(device, op, constants, column_threads)
@@ -104,7 +105,7 @@ _TILE = {"workgroup": 256, "tile_rows": 128, "tile_columns": 128, "split_k": 0, 
 def _tiled(
     family: Family, input: str, needs: tuple[str, ...], fit: Callable[[DeviceFacts, MatMul, Constants], int]
 ) -> Kernel:
-    defaults = {**_TILE, "tile_columns": 64, "thread_rows": 4}
+    defaults = {**_TILE, "tile_columns": 64, "thread_rows": 4, "unrolled": 1}
     return Kernel(
         f"matmul_{family}",
         "mul_mat",

@@ -119,9 +119,12 @@ void attend(uint first_key) {
 
 void emit_rows() {
     [[unroll]] for (uint apart = TEAM_ROWS; apart < TEAM_SIZE; apart *= 2) weight += subgroupShuffleXor(weight, apart);
-    EACH_MATRIX(across, HEAD_ACROSS) {
+    [[dont_unroll]] for (uint across = 0; across < HEAD_ACROSS; across++) {
         team_barrier();
-        UNROLL(down, DOWN) coopMatStore(sums[down * HEAD_ACROSS + across], trays, matrix_line(down), TRAY_LINE, BY_ROW);
+        // Sums stay in registers only while every index into them is a constant.
+        EACH_MATRIX(i, HEAD_ACROSS) if (i == across) {
+            UNROLL(down, DOWN) coopMatStore(sums[down * HEAD_ACROSS + i], trays, matrix_line(down), TRAY_LINE, BY_ROW);
+        }
         team_barrier();
         [[dont_unroll]] for (uint pair = own_part(); pair < MATRIX_N / 2; pair += ROW_LANES) {
             const vec4 quad = uintBitsToFloat(trays[own_line() + pair / 2]);

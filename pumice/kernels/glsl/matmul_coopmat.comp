@@ -94,12 +94,14 @@ void main() {
     UNROLL(i, DOWN * ACROSS) sums[i] = Sums(0);
     multiply_split(BUFFERS);
     barrier();
-    EACH_MATRIX(j, ACROSS) EACH_MATRIX(piece, TEAM_ROWS / PIECE_ROWS) {
-        UNROLL(i, PIECE_ROWS / MATRIX_M) {
-            coopMatStore(sums[(piece * (PIECE_ROWS / MATRIX_M) + i) * ACROSS + j], staged, TEAM * PIECE_CHUNKS + i * MATRIX_M / 4, PIECE_LINE, BY_COLUMN);
+    const uint pieces_down = TEAM_ROWS / PIECE_ROWS, matrices = PIECE_ROWS / MATRIX_M;  // in a piece
+    [[dont_unroll]] for (uint piece = 0; piece < pieces_down * ACROSS; piece++) {
+        // Sums stay in registers only while every index into them is a constant.
+        EACH_MATRIX(j, ACROSS) EACH_MATRIX(i, DOWN) if (j * pieces_down + i / matrices == piece) {
+            coopMatStore(sums[i * ACROSS + j], staged, TEAM * PIECE_CHUNKS + i % matrices * MATRIX_M / 4, PIECE_LINE, BY_COLUMN);
         }
         team_barrier();
-        emit_piece(team_row() + piece * PIECE_ROWS, team_column() + j * MATRIX_N);
+        emit_piece(team_row() + piece % pieces_down * PIECE_ROWS, team_column() + piece / pieces_down * MATRIX_N);
         team_barrier();
     }
 }

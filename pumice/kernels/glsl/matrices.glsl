@@ -23,11 +23,6 @@ layout(constant_id = 7) const uint MATRIX_M = 16;
 layout(constant_id = 8) const uint MATRIX_N = 16;
 layout(constant_id = 9) const uint MATRIX_K = 16;
 
-// A CPU emulates each matrix product in so much code that unrolled loops of them take minutes to compile.
-// There, a zero that the compiler cannot see hides their length.
-layout(constant_id = 5) const bool ON_CPU = false;
-#define EACH_MATRIX(index, count) UNROLL(index, (count) + (ON_CPU ? gl_NumWorkGroups.z >> 31 : 0))
-
 const uint TEAMS = WORKGROUP / TEAM_SIZE;
 
 #define Left coopmat<float16_t, SCOPE, MATRIX_M, MATRIX_K, gl_MatrixUseA>
@@ -36,8 +31,12 @@ const uint TEAMS = WORKGROUP / TEAM_SIZE;
 #define BY_ROW gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMN gl_CooperativeMatrixLayoutColumnMajor
 
-// A CPU's lanes are one vector, and it would take their barrier for the whole workgroup's.
-void team_barrier() {
-    if (ON_CPU) memoryBarrier(SCOPE, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
-    else controlBarrier(SCOPE, SCOPE, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
-}
+#ifdef ON_CPU
+// A CPU emulates each product in so much code that unrolled loops of them take minutes to compile, so a zero that
+// the compiler cannot see hides their length. Its lanes are one vector, and any barrier stops the whole workgroup.
+#define EACH_MATRIX(index, count) for (uint index = 0; index < (count) + (gl_NumWorkGroups.z >> 31); index++)
+void team_barrier() { memoryBarrier(SCOPE, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease); }
+#else
+#define EACH_MATRIX UNROLL
+void team_barrier() { controlBarrier(SCOPE, SCOPE, gl_StorageSemanticsShared, gl_SemanticsAcquireRelease); }
+#endif

@@ -34,7 +34,7 @@ void stage_cell(Cell cell, uint tile, uint slice) {
 void multiply_slice(uint slice) {
     f16vec2 runs[THREAD_ROWS * THREAD_COLUMNS];
     UNROLL(i, THREAD_ROWS * THREAD_COLUMNS) runs[i] = f16vec2(0);
-    [[dont_unroll]] for (uint group = 0; group < 4; group++) {
+    EACH_GROUP(group, 1) {
         uvec4 w[THREAD_ROWS];
         UNROLL(row, THREAD_ROWS) w[row] = staged_weights[own_row_index(group, row)];
         UNROLL(column, THREAD_COLUMNS) {

@@ -15,7 +15,7 @@ void stage_cell(Cell cell, uint tile, uint slice) {
 }
 
 void multiply_slice(uint slice) {
-    [[dont_unroll]] for (uint group = 0; group < 4; group++) {
+    EACH_GROUP(group, 1) {
         vec4 w[THREAD_ROWS];
         UNROLL(row, THREAD_ROWS) w[row] = uintBitsToFloat(staged_weights[own_row_index(group, row)]);
         UNROLL(column, THREAD_COLUMNS) {

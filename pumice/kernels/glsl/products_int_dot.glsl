@@ -40,7 +40,7 @@ void stage_cell(Cell cell, uint tile, uint slice) {
 }
 
 void multiply_slice(uint slice) {
-    [[dont_unroll]] for (uint group = 0; group < 4; group += RUN) {
+    EACH_GROUP(group, RUN) {
         ivec4 w[THREAD_ROWS * RUN];
         vec2 row_factors[THREAD_ROWS];
         UNROLL(row, THREAD_ROWS) {
