@@ -133,8 +133,12 @@ class Sampler:
         """`edits` is their address, if there are any."""
         logits = self._logits
         shared: dict[str, Argument] = {"logits": logits.buffer, "rows": self._rows, "stride": logits.stride}
-        scan = shared | {"summaries": self._summaries, "vocabulary": logits.vocabulary}
-        pick = scan | {"sampled": self._sampled, "last_sampled": logits.last_sampled, "reports": self._reports}
+        scan: dict[str, Argument] = shared | {"summaries": self._summaries, "vocabulary": logits.vocabulary}
+        pick: dict[str, Argument] = scan | {
+            "sampled": self._sampled,
+            "last_sampled": logits.last_sampled,
+            "reports": self._reports,
+        }
         steps: list[tuple[str, Mapping[str, Argument]]] = []
         if reported:
             steps += [("sample_scan", scan), ("sample_pick", pick | {"reporting": 1})]

@@ -87,7 +87,8 @@ class Commands:
             vk.lib.vkCmdCopyBuffer(self.handle, source.handle, target.handle, 1, region)
 
     def fill(self, target: Buffer, word: int = 0) -> None:
-        vk.lib.vkCmdFillBuffer(self.handle, target.handle, target.offset, -(-target.size // 4) * 4, word)
+        if target.size:
+            vk.lib.vkCmdFillBuffer(self.handle, target.handle, target.offset, -(-target.size // 4) * 4, word)
 
 
 class Stopwatch:
