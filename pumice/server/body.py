@@ -19,7 +19,7 @@ Path = tuple[str | int, ...]
 class Fields(BaseModel):
     """A JSON object in a request. Unknown fields and nulls are ignored."""
 
-    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True, protected_namespaces=())
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, defer_build=True, hide_input_in_errors=True)
 
     # Fields of other servers that would change the answer, each with the values that would not.
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {}
@@ -112,9 +112,10 @@ def locate(error: ErrorDetails, data: Any) -> Path:
     """The error's place in the request, without the names that pydantic adds for the members of a union."""
     path = []
     for step in error["loc"]:
-        if (isinstance(data, dict) and step in data) or (isinstance(data, list) and isinstance(step, int)):
+        is_index = isinstance(data, list) and isinstance(step, int) and step < len(data)
+        if is_index or (isinstance(data, dict) and step in data):
             path.append(step)
-            data = data[step] if isinstance(data, dict) else data[int(step)]
+            data = data[step]
     if error["type"] == "missing" and path[-1:] != [error["loc"][-1]]:
         path.append(error["loc"][-1])
     return tuple(path)

@@ -72,6 +72,7 @@ def nested(depth):
         (TEXT, {"prompt": [1, [2]]}, "prompt: mixes"),
         (TEXT, {"prompt": [1, 1.5]}, "prompt[1]: "),
         (TEXT, {"logit_bias": {"99999": 1}}, "logit_bias: token id 99999"),
+        (TEXT, {"logit_bias": [[7]]}, "logit_bias[0][1]: is required"),
         (TEXT, {"n": 0}, "n: "),
         (TEXT, {"prompt": ["a", "b"], "n": limits.MAX_CHOICES}, "n: prompts times n"),
         (TEXT, {"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop: "),
