@@ -77,6 +77,7 @@ class Soak:
             letters, length = draw.sample(string.ascii_letters, 3), draw.randint(1, 70)
             bias = {self.tokens[letter]: 100 for letter in letters}
             text = self.plain(words(draw, draw.randint(1, 40)), temperature=1, max_tokens=length, logit_bias=bias)
+            text = text.replace(" ", "")  # some vocabularies put one before each letter
             assert len(text) == length and set(text) <= set(letters), f"{text!r} is not {length} of {letters}"
         elif kind == "schema":
             word = words(draw, 1)
