@@ -27,10 +27,14 @@ kernels:
       - {workgroup: [128, 256], tile_rows: [64, 128, 256], subgroup_rows: [16, 32], groups_per_core: [1, 2]}
       - {tile_columns: [64, 128], ahead: [1, 2, 4]}
       - &split {groups_per_core: [0, 1, 2, 3, 4, 6]}
+  matmul_direct:
+    steps:
+      - {workgroup: [16, 32], tile_columns: [1, 2, 4, 8]}
   matmul_*:
     when: {n: 5..}
     steps:
       - {workgroup: [128, 256], tile_rows: [64, 128, 256], tile_columns: [32, 64, 128]}
+      - {thread_rows: [4, 8], unrolled: [1, 4], subgroup_rows: [32, 64], buffers: [1, 2]}
       - {subgroup_size: [16, 32, 64]}
       - *split
   attention_*:

@@ -1,4 +1,4 @@
-"""The attention kernels that use matrix cores through shared memory, and so assume nothing about element order."""
+"""The attention kernels that stage keys and values in shared memory. None assumes an order of matrix elements."""
 
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.attentions import SPLITTING
@@ -24,6 +24,20 @@ def _block_bytes(op: Attention, keys: int) -> int:
 
 def _score_bytes(constants: Constants) -> int:
     return int(constants["block_rows"] * (4 * constants["block_keys"] + CHUNK_BYTES))
+
+
+def _fit_scalar_tiled(device: DeviceFacts, op: Attention, constants: Constants) -> int:
+    def shared_bytes() -> int:
+        rows, keys = constants["block_rows"], constants["block_keys"]
+        return int(_block_bytes(op, keys) + rows * (2 * op.head_size + 4 * keys) + SPARE_BYTES)
+
+    require(constants["block_rows"] > 0 and constants["block_rows"] % 4 == 0, "block_rows is not a multiple of 4")
+    lanes, spare = divmod(constants["workgroup"], constants["block_rows"] // 4)
+    require(lanes in (4, 8, 16) and not spare, "the workgroup is not 4, 8 or 16 threads for every four rows")
+    while constants["block_keys"] > 16 and shared_bytes() > device.shared_memory:
+        constants["block_keys"] //= 2
+    require(op.head_size <= 16 * lanes, "the sums do not fit the workgroup's registers")
+    return shared_bytes()
 
 
 def _fit_coopmat1(device: DeviceFacts, op: Attention, constants: Constants) -> int:
@@ -56,6 +70,15 @@ def _fit_coopmat2(device: DeviceFacts, op: Attention, constants: Constants) -> i
 _BLOCK = {"workgroup": 128, "block_rows": 64, "block_keys": 32, **SPLITTING}
 
 TILED_ATTENTIONS = (
+    Kernel(
+        "attention_scalar_tiled",
+        "flash_attn",
+        "fp16",
+        "attention_scalar_tiled.comp",
+        needs=("fp16",),
+        defaults={**_BLOCK, "block_rows": 32},
+        fit=_fit_scalar_tiled,
+    ),
     Kernel(
         "attention_coopmat1",
         "flash_attn",

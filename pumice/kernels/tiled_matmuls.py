@@ -65,18 +65,26 @@ def _fit_direct(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
     return codebook_bytes(op.type)
 
 
+def _piece_bytes(constants: Constants, rows: int) -> int:
+    return int(constants["matrix_n"] * (rows * 4 + CHUNK_BYTES))
+
+
 def _fit_buffers(device: DeviceFacts, constants: Constants, teams: int, reserved: int) -> int:
     require(constants["buffers"] in (1, 2), "buffers is neither 1 nor 2")
     buffer_bytes = (constants["tile_rows"] + constants["tile_columns"]) * LINE_CHUNKS * CHUNK_BYTES
     if 2 * buffer_bytes + reserved > device.shared_memory:
         constants["buffers"] = 1
     piece_rows = max(constants["matrix_m"], 16 if constants["team_rows"] % 32 else 32)
-    piece_bytes = constants["matrix_n"] * (piece_rows * 4 + CHUNK_BYTES)
-    return int(max(constants["buffers"] * buffer_bytes, teams * piece_bytes) + reserved)
+    return int(max(constants["buffers"] * buffer_bytes, teams * _piece_bytes(constants, piece_rows)) + reserved)
 
 
 def _fit_coopmat1(device: DeviceFacts, op: MatMul, constants: Constants) -> int:
     subgroups = fit_subgroup_matrices(device, constants)
+    # Each subgroup's sums need their own room on the way out, so very many small subgroups get a narrower tile.
+    while subgroups > 1 and subgroups * _piece_bytes(constants, 32) + codebook_bytes(op.type) > device.shared_memory:
+        subgroups //= 2
+        constants["workgroup"] //= 2
+        constants["tile_columns"] //= 2
     across, spare = divmod(subgroups, _share_rows(op, constants, "subgroup_rows", TILE_ROWS))
     require(across > 0 and not spare, "the workgroup does not divide among the tile's rows")
     # A narrow batch has no columns for so many subgroups, so more of them share the rows.

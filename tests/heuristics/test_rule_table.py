@@ -202,15 +202,18 @@ def test_intel_on_windows_keeps_one_column_off_int_dot():
 def test_attention_family(profile):
     family, prompt = EXPECTED[profile][1], Attention("f16", 128, 4, 512)
     expected = ["coopmat1", "coopmat2"] if family is None else ["coopmat1" if family == "coopmat1" else "fp32"]
+    without_matrices = "fp16" if load_profile(profile).fp16 else "fp32"
     assert plan(profile, prompt).kernel.family in expected
-    assert plan(profile, prompt, *NO_MATRICES).kernel.name == "attention_scalar"
+    scalar = "attention_scalar_tiled" if load_profile(profile).fp16 else "attention_scalar"
+    assert plan(profile, prompt, *NO_MATRICES).kernel.name == scalar
+    assert plan(profile, prompt, *NO_MATRICES, "disable_f16").kernel.name == "attention_scalar"
     decode = "attention_fragments" if family is None else "attention_scalar"
     assert plan(profile, replace(prompt, n=1)).kernel.name == decode
 
 
 def test_turing_keeps_attention_off_coopmat1():
     turing = replace(load_profile("rtx-4070"), waves_per_core=32, coopmat2=False)
-    assert {plan(turing, Attention("f16", 128, 4, n)).kernel.name for n in (1, 512)} == {"attention_scalar"}
+    assert [plan(turing, Attention("f16", 128, 4, n)).kernel.family for n in (1, 512)] == ["fp32", "fp16"]
 
 
 @every_profile

@@ -1,13 +1,22 @@
-"""Attention on cooperative matrices through shared memory, against NumPy."""
+"""The attention kernels that stage keys and values in shared memory, against NumPy."""
 
 import pytest
 from test_attention_kernels import CASES, error
 
-KERNEL = "attention_coopmat1"
+from pumice.dispatcher.attention import Heads
+
+SMALL = {
+    "attention_scalar_tiled": {"workgroup": 32, "block_rows": 8, "block_keys": 16},
+    "attention_coopmat1": {"workgroup": 64, "block_rows": 32, "block_keys": 16},
+}
 
 
+@pytest.mark.parametrize("kernel", SMALL)
 @pytest.mark.parametrize("case", CASES)
-def test_attention(using, case):
-    dispatcher = using(KERNEL)
-    lanes, rows = min(32, dispatcher.facts.max_subgroup_size), max(dispatcher.facts.matrix_shapes)[0]
-    assert error(using(KERNEL, workgroup=2 * lanes, block_rows=2 * rows, block_keys=16), KERNEL, *CASES[case]) <= 1
+def test_attention(using, kernel, case):
+    assert error(using(kernel, **SMALL[kernel]), kernel, *CASES[case]) <= 1
+
+
+@pytest.mark.parametrize("kernel", SMALL)
+def test_default_blocks_at_a_head_size_that_is_no_power_of_two(using, kernel):
+    assert error(using(kernel), kernel, Heads(96, 2, 1, 1), ("f16", "f16"), {}) <= 1

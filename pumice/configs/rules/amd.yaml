@@ -17,6 +17,21 @@ rules:
     set: {reduction: shared}
     evidence: {inherited: "llama.cpp PR 15355, which left GCN out; its PR 22933 later dropped the exception"}
 
+  - id: gcn-small-matmul-tile
+    when: {class: gcn, kernel: [matmul_int_dot, matmul_fp16, matmul_fp32]}
+    set: {tile_rows: 64, tile_columns: 64}
+    evidence: {inherited: "llama.cpp PR 13016, RX 470: 256 threads on a 64 by 64 tile"}
+
+  - id: rdna-wave32-matmul
+    when: {class: [rdna1, rdna2], kernel: [matmul_int_dot, matmul_fp16, matmul_fp32]}
+    set: {subgroup_size: 32}
+    evidence: {inherited: "llama.cpp PR 11826: faster than the driver's 64 on RDNA2"}
+
+  - id: rdna-wave64-attention
+    when: {vendor: amd, kernel: attention_coopmat1}
+    set: {subgroup_size: 64, workgroup: 256}
+    evidence: {measured: "RADV 25.0 compiling for navi31, head size 128: 76 registers spill in wave32 and none in wave64"}
+
   # RDNA3.5. These were measured on llama.cpp's kernels, and pairs later halved the speed of a dense model there,
   # so each is timed against the plan without it at the first start.
   - id: rdna3.5-wide-matvec

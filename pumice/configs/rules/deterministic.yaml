@@ -32,3 +32,8 @@ rules:
     when: {deterministic: true, kernel: attention_scalar}
     set: {block_rows: 4}
     evidence: {reasoned: "the rows of a block decide how its threads share the keys, and a lone token may have only four"}
+
+  - id: deterministic-no-tiled-scalar-attention
+    when: {deterministic: true, op: flash_attn}
+    forbid: attention_scalar_tiled
+    evidence: {reasoned: "decoding would use it too, and leave most of its rows idle"}

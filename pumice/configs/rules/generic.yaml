@@ -42,7 +42,7 @@ rules:
 
   - id: attention-family
     when: {op: flash_attn}
-    use: [attention_coopmat2, attention_fragments_tiled, attention_coopmat1, attention_scalar]
+    use: [attention_coopmat2, attention_fragments_tiled, attention_coopmat1, attention_scalar_tiled, attention_scalar]
     evidence: {inherited: "llama.cpp takes coopmat2, else coopmat1, else scalar"}
 
   - id: attention-decode

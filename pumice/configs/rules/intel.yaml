@@ -18,3 +18,18 @@ rules:
     unless: {class: xe2, type: [q2_k, q3_k, q6_k]}
     forbid: matvec_int_dot
     evidence: {inherited: "llama.cpp PR 17628: slower than float arithmetic on this driver"}
+
+  - id: intel-small-matmul-tile
+    when: {vendor: intel, kernel: [matmul_int_dot, matmul_fp16, matmul_fp32]}
+    set: {tile_rows: 64, tile_columns: 64}
+    evidence: {inherited: "llama.cpp PR 18178 keeps its large tile for matrix cores on Intel"}
+
+  - id: xe2-matrices-at-16-lanes
+    when: {class: xe2, kernel: [matmul_coopmat1, attention_coopmat1]}
+    set: {subgroup_size: 16}
+    evidence: {reasoned: "a matrix has 16 columns, and a lane has twice the registers that it has at 32 lanes"}
+
+  - id: intel-coopmat-tile
+    when: {vendor: intel, kernel: matmul_coopmat1}
+    set: {tile_columns: 64, subgroup_rows: 32}
+    evidence: {inherited: "llama.cpp PR 18178 leaves each lane 32 sums; PR 21431 found spills with more"}
