@@ -7,7 +7,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Sequence
 from concurrent.futures import wait
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack, closing, suppress
 from dataclasses import dataclass, fields
 from typing import Any, Self, TypeVar, overload
 
@@ -167,30 +167,34 @@ class BackgroundLoop:
     def __init__(self) -> None:
         self.stack = AsyncExitStack()
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="pumice", daemon=True)
+        self._thread = threading.Thread(target=self._serve, name="pumice", daemon=True)
         self._thread.start()
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        if self._loop.is_closed():
-            coroutine.close()
-            raise PumiceError("this LLM has been closed")
-        future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
-        try:
-            while not wait([future], 0.1).done:  # on Windows, Ctrl-C cannot interrupt an endless wait
-                pass
-            return future.result()
-        finally:
-            future.cancel()
+        if not self._loop.is_closed():
+            future = asyncio.run_coroutine_threadsafe(coroutine, self._loop)
+            try:
+                while future.done() or not self._loop.is_closed():
+                    if wait([future], 0.1).done:  # on Windows, Ctrl-C cannot interrupt an endless wait
+                        return future.result()
+            finally:
+                future.cancel()
+        coroutine.close()
+        raise PumiceError("this LLM has been closed")
 
     def call_soon(self, function: Callable[[], None]) -> None:
         with suppress(RuntimeError):  # closed, and with it everything that ran on it
             self._loop.call_soon_threadsafe(function)
 
     def close(self) -> None:
-        self.run(self._wind_up())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+        self.call_soon(self._loop.stop)
+        if threading.current_thread() is not self._thread:  # the collector may call this from there
+            self._thread.join()
+
+    def _serve(self) -> None:
+        with closing(self._loop):
+            self._loop.run_forever()
+            self._loop.run_until_complete(self._wind_up())
 
     async def _wind_up(self) -> None:
         await self.stack.aclose()
