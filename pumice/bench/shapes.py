@@ -19,6 +19,8 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     context: int = 131072
+    window: int = 0  # of five layers in six
+    global_heads: tuple[int, int] | None = None  # the KV heads and head size of the sixth, where they differ
 
 
 SHAPES = {
@@ -33,6 +35,10 @@ SHAPES = {
     "qwen2-7b": Shape("qwen2", 28, 3584, 28, 4, 128, 18944, 152064),
     "qwen2-14b": Shape("qwen2", 48, 5120, 40, 8, 128, 13824, 152064),
     "qwen3-4b": Shape("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, tied=True),
+    "gemma3-4b": Shape("gemma3", 34, 2560, 8, 4, 256, 10240, 262208, tied=True, window=1024),
+    "gemma4-31b": Shape("gemma4", 60, 5376, 32, 16, 256, 21504, 262144, tied=True, window=1024, global_heads=(4, 512)),
+    "phi3-4b": Shape("phi3", 32, 3072, 32, 32, 96, 8192, 32064),
+    "mistral3-8b": Shape("mistral3", 34, 4096, 32, 8, 128, 14336, 131072),
     "qwen3moe-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=128, experts_used=8),
 }
 

@@ -30,7 +30,7 @@ def synthetic_checkpoint(shape: Shape, mix: str, name: str = "synthetic", seed: 
         "general.architecture": shape.architecture,
         "general.name": name,
         "general.file_type": int(LlamaFileType[file_type]),
-        **{f"{shape.architecture}.{key}": value for key, value in _hyperparameters(shape).items()},
+        **{f"{shape.architecture}.{key}": value for key, value in (_hyperparameters(shape) | _own_keys(shape)).items()},
         **{f"tokenizer.ggml.{key}": value for key, value in _vocabulary(shape.vocabulary).items()},
         "tokenizer.chat_template": CHAT_TEMPLATE,
     }
@@ -56,6 +56,25 @@ def _hyperparameters(shape: Shape) -> dict[str, Any]:
         "rope.dimension_count": shape.head_size,
         "rope.freq_base": 500000.0,
     }
+
+
+def _own_keys(shape: Shape) -> dict[str, Any]:
+    keys: dict[str, Any] = {"attention.sliding_window": shape.window} if shape.window else {}
+    if shape.architecture == "mistral3":
+        keys |= {"attention.temperature_scale": 0.1, "rope.scaling.original_context_length": 16384}
+        keys |= {"rope.scaling.type": "yarn", "rope.scaling.factor": 16.0, "rope.scaling.yarn_log_multiplier": 1.0}
+    if shape.global_heads:
+        heads = [_layer_heads(shape, layer) for layer in range(shape.layers)]
+        for key in ("attention.key_length", "attention.value_length", "rope.dimension_count"):
+            keys |= {key: shape.global_heads[1], f"{key}_swa": shape.head_size}
+        keys["attention.head_count_kv"] = [kv_heads for kv_heads, _ in heads]
+        keys["attention.sliding_window_pattern"] = [each != shape.global_heads for each in heads]
+        keys |= {"embedding_length_per_layer_input": 0, "final_logit_softcapping": 30.0}
+    return keys
+
+
+def _layer_heads(shape: Shape, layer: int) -> tuple[int, int]:
+    return shape.global_heads if shape.global_heads and layer % 6 == 5 else (shape.kv_heads, shape.head_size)
 
 
 def _vocabulary(size: int) -> dict[str, Any]:
@@ -89,8 +108,8 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
         kind = Type.Q8_0 if dimensions[-1] % GGML_QUANT_SIZES[kind][0] else kind
         return random_tensor(f"{name}.weight", dimensions, kind, gain / dimensions[-1] ** 0.5, seed=seed)
 
-    def norm(name: str, size: int = shape.width) -> StoredTensor:
-        return random_tensor(f"{name}.weight", (size,), Type.F32, 0.1, mean=1.0, seed=seed)
+    def norm(name: str, size: int = shape.width, mean: float = 1.0) -> StoredTensor:
+        return random_tensor(f"{name}.weight", (size,), Type.F32, 0.1 * mean, mean=mean, seed=seed)
 
     table = (shape.vocabulary, shape.width)
     if not shape.tied:
@@ -98,24 +117,32 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
     head = matrix("token_embd" if shape.tied else "output", table, mix.head, gain=3.0)
     yield replace(head, read_into=partial(_read_without_high_bytes, head))
     yield norm("output_norm")
-    queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
+    gemma, fused = shape.architecture.startswith("gemma"), shape.architecture == "phi3"
+    if shape.global_heads:
+        yield norm("rope_freqs", shape.global_heads[1] // 2)
     stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
     for layer in range(shape.layers):
         block = f"blk.{layer}"
         sensitive = mix.sensitive if _gets_more_bits(layer, shape.layers) else mix.most
         yield norm(f"{block}.attn_norm")
-        for part, rows, kind in [("q", queries, mix.most), ("k", keys, mix.most), ("v", keys, sensitive)]:
+        kv_heads, head_size = _layer_heads(shape, layer)
+        queries, keys = shape.heads * head_size, kv_heads * head_size
+        parts = [("q", queries, mix.most), ("k", keys, mix.most), ("v", keys, sensitive)]
+        for part, rows, kind in [("qkv", queries + 2 * keys, mix.most)] if fused else parts:
             yield matrix(f"{block}.attn_{part}", (rows, shape.width), kind)
             if shape.architecture == "qwen2":
                 yield random_tensor(f"{block}.attn_{part}.bias", (rows,), Type.F32, 0.1, seed=seed)
-            if shape.architecture.startswith("qwen3") and part != "v":
-                yield norm(f"{block}.attn_{part}_norm", shape.head_size)
+            if (gemma or shape.architecture.startswith("qwen3")) and part != "v":
+                # Gemma 4 leaves the scaling of its scores to these weights.
+                yield norm(f"{block}.attn_{part}_norm", head_size, 0.25 if shape.global_heads else 1.0)
         yield matrix(f"{block}.attn_output", (shape.width, queries), mix.most, gain=0.1)
         yield norm(f"{block}.ffn_norm")
+        if gemma:
+            yield from (norm(f"{block}.post_{part}_norm", mean=0.2) for part in ("attention", "ffw"))
         if shape.experts:
             yield matrix(f"{block}.ffn_gate_inp", (shape.experts, shape.width), Type.F32)
-        yield matrix(f"{block}.ffn_gate{suffix}", (*stack, shape.ffn, shape.width), mix.most)
-        yield matrix(f"{block}.ffn_up{suffix}", (*stack, shape.ffn, shape.width), mix.most)
+        for part in ("up",) if fused else ("gate", "up"):
+            yield matrix(f"{block}.ffn_{part}{suffix}", (*stack, shape.ffn * (1 + fused), shape.width), mix.most)
         yield matrix(f"{block}.ffn_down{suffix}", (*stack, shape.width, shape.ffn), sensitive, gain=0.5)
 
 

@@ -17,6 +17,7 @@ from pumice.engine.speculation import Speculator
 from pumice.engine.steering import Steering
 from pumice.engine.stream import Stream
 from pumice.engine.validation import objection
+from pumice.engine.windows import WindowPool
 from pumice.errors import PumiceError
 from pumice.kernels.sampling import NOT_FINITE
 from pumice.models.span import Span
@@ -50,7 +51,8 @@ class Engine:
         self.info, self.runner, self.pace = parts.info, parts.runner, parts.pace
         self._metadata = parts.metadata
         limits = self.runner.forward.limits
-        self.scheduler = Scheduler(limits.pages - 1, limits.slots, limits.logit_rows)
+        windows = WindowPool(limits.twins - 1, self.runner.forward.model.window) if limits.twins else None
+        self.scheduler = Scheduler(limits.pages - 1, limits.slots, limits.logit_rows, windows)
         lookup = settings.ngram and settings.max_draft > 0
         self.speculator = Speculator(self.scheduler, settings.max_draft, self.pace.token_cost, lookup)
         if parts.draft:
@@ -160,7 +162,8 @@ class Engine:
         late = any(steering.needs_last_token for steering in steerings)
         long = self.pace.seconds(batch.work) > LONG_STEP_SECONDS
         spans = list(batch.spans.values())
-        flight = self.runner.start(spans, batch.copies, None if late else self._rows(batch, steerings), long)
+        rows = None if late else self._rows(batch, steerings)
+        flight = self.runner.start(spans, batch.copies, rows, long, batch.twin_copies)
         self._land()
         if late:
             flight.sample(self._rows(batch, steerings))

@@ -32,7 +32,7 @@ def _time_kernels(forward: Forward, spans: Sequence[Span], runs: int) -> list[di
     harmless = []
     for span in spans:
         read = span.pages[: span.position // PAGE_TOKENS]
-        harmless.append(replace(span, pages=[*read, *[0] * (len(span.pages) - len(read))]))
+        harmless.append(replace(span, pages=[*read, *[0] * (len(span.pages) - len(read))], twins=()))
     dispatcher = forward.dispatcher
     forward.prepare(harmless, dispatcher.transfer)
     dispatcher.transfer.run()

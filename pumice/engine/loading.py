@@ -12,7 +12,7 @@ from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.engine.pacing import Pace, SoftwarePace
 from pumice.engine.protocol import EngineInfo, EngineSettings, Progress
 from pumice.engine.runner import Runner
-from pumice.engine.sizing import out_of_memory, pool_pages, usable_memory
+from pumice.engine.sizing import out_of_memory, pool_pages, usable_memory, window_pool
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.models.checkpoint import Checkpoint
@@ -57,19 +57,26 @@ def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -
     weight_bytes = sum(model.weight_bytes for model in planned)
     page = sum(page_bytes(model, limits.key_type, limits.value_type) for model in planned)
     usable = usable_memory(adapter.facts.device_type, adapter.free_memory(), psutil.virtual_memory().available)
-    pages = pool_pages(settings.context, limits.slots, config.trained_context, page, weight_bytes + scratch, usable)
+    twin = page_bytes(planned[0], limits.key_type, limits.value_type, windows_only=True)
+    slots, twins = window_pool(settings, limits, planned[0], page, twin, usable[1] - weight_bytes - scratch)
+    page, fixed = page - twin * bool(twins), weight_bytes + scratch + twins * twin
+    pages = pool_pages(settings.context, slots, config.trained_context, page, fixed, usable)
     if pages > (most := _most_pages(dispatcher, planned, limits)):
         if settings.context:
             raise OutOfDeviceMemoryError(
                 f"the KV cache is past this device's largest buffer; lower -c to {most * PAGE_TOKENS} or less"
             )
         pages = most
-    limits = replace(limits, pages=pages + 1)
+    limits = replace(limits, slots=slots, pages=pages + 1, twins=min(twins, pages + 1))
     try:
         models = [load_model(dispatcher, checkpoint, progress) for checkpoint in checkpoints]
-        runners = [Runner(Forward(dispatcher, model, limits, progress), config.vocabulary) for model in models]
+        forwards = (  # a draft model keeps whole pages for all its layers
+            Forward(dispatcher, model, replace(limits, twins=0) if index else limits, progress)
+            for index, model in enumerate(models)
+        )
+        runners = [Runner(forward, config.vocabulary) for forward in forwards]
     except OutOfDeviceMemoryError as error:
-        shortage = out_of_memory(pages, page, weight_bytes + scratch, usable[0])
+        shortage = out_of_memory(pages, page, fixed, usable[0])
         raise OutOfDeviceMemoryError(f"{shortage} ({error})") from error
     info = EngineInfo(
         model_name=checkpoints[0].name,
@@ -81,7 +88,7 @@ def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -
         pool_tokens=pages * PAGE_TOKENS,
         slots=limits.slots,
         weight_bytes=weight_bytes,
-        kv_bytes=limits.pages * page,
+        kv_bytes=limits.pages * page + limits.twins * twin,
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoints[0].tensors.values()),
     )
     pace = SoftwarePace(limits.tokens) if software else Pace.measure(runners[0].time_slice, limits.tokens, info.context)

@@ -41,7 +41,7 @@ class PagePool:
         return self.free[-1] if self.free else next(iter(self.idle))
 
     def take(self) -> int:
-        self._forget(self.next_taken)
+        self.forget(self.next_taken)
         page = self.free.pop()
         self.holders[page] = 1
         return page
@@ -61,7 +61,7 @@ class PagePool:
 
     def publish(self, page: int, prefix: bytes, content: bytes) -> None:
         """Offers a held page for reuse. Its holder may still write after `content`, and publish it again."""
-        self._forget(page)
+        self.forget(page)
         self._published[page] = (prefix, content)
         insort(self._followers.setdefault(prefix, []), (content, page))
 
@@ -77,9 +77,9 @@ class PagePool:
         """Stops offering the pages after `prefix` that hold `content` or a start of it."""
         for other, page in list(self._followers.get(prefix, [])):
             if content.startswith(other):
-                self._forget(page)
+                self.forget(page)
 
-    def _forget(self, page: int) -> None:
+    def forget(self, page: int) -> None:
         if page not in self._published:
             return
         prefix, content = self._published.pop(page)

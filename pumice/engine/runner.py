@@ -54,7 +54,12 @@ class Runner:
         return self._flights[0].sampler
 
     def start(
-        self, spans: Sequence[Span], copies: Sequence[tuple[int, int]], rows: Rows | None, long: bool = False
+        self,
+        spans: Sequence[Span],
+        copies: Sequence[tuple[int, int]],
+        rows: Rows | None,
+        long: bool = False,
+        twin_copies: Sequence[tuple[int, int]] = (),
     ) -> Flight:
         """Without `rows` only the logits are computed, until `Flight.sample`. A `long` step goes in pieces."""
         self._flights.reverse()
@@ -62,6 +67,8 @@ class Runner:
         flight.wait()
         for source, target in copies:
             self.forward.copy_page(flight.transfer, source, target)
+        for source, target in twin_copies:
+            self.forward.copy_page(flight.transfer, source, target, twins=True)
         commands = self.forward.prepare(spans, flight.transfer) if spans else []
         sampling = [] if rows is None else flight.sampler.prepare(rows)
         flight.transfer.submit([*commands, *sampling], apart=long)

@@ -9,6 +9,7 @@ from pumice.engine.pacing import Budget
 from pumice.engine.pages import PagePool
 from pumice.engine.protocol import FinishReason, Stats
 from pumice.engine.stream import Stream
+from pumice.engine.windows import WindowPool
 from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.kernels.sampling import NOT_FINITE
@@ -24,6 +25,7 @@ Drafts = Mapping[Stream, Sequence[int]]
 class Batch:
     spans: dict[Stream, Span] = field(default_factory=dict)
     copies: list[tuple[int, int]] = field(default_factory=list)  # source and target pages, before the spans
+    twin_copies: list[tuple[int, int]] = field(default_factory=list)  # the same in the pool of windows.py
     drafts: dict[Stream, Sequence[int]] = field(default_factory=dict)
     tokens: int = 0
     prompt_tokens: int = 0
@@ -33,8 +35,8 @@ class Batch:
 class Scheduler:
     """`next_batch` may run one step ahead of `commit`, unless the step in flight has drafts."""
 
-    def __init__(self, pages: int, slots: int, logit_rows: int) -> None:
-        self.pool = PagePool(pages)
+    def __init__(self, pages: int, slots: int, logit_rows: int, windows: WindowPool | None = None) -> None:
+        self.pool, self.windows = PagePool(pages), windows
         self.logit_rows, self.draft_rows = logit_rows, logit_rows - slots
         self.running: list[Stream] = []  # oldest first, and all older than those that wait
         self.waiting: deque[Stream] = deque()
@@ -56,6 +58,8 @@ class Scheduler:
 
     def next_batch(self, budget: Budget, drafts: Drafts) -> Batch:
         self._admit()
+        if self.windows:
+            self.windows.begin_step(self.running)
         batch = Batch()
         reading = []
         for stream in self.running.copy():
@@ -98,8 +102,13 @@ class Scheduler:
         missing = ceil_div(stream.computed + 1 + count, PAGE_TOKENS) - len(stream.pages)
         if missing > self.pool.available:
             return False
-        stream.pages.extend(self.pool.take() for _ in range(missing))
+        self._take(stream, missing)
         return True
+
+    def _take(self, stream: Stream, count: int) -> None:
+        stream.pages.extend(self.pool.take() for _ in range(count))
+        if self.windows:
+            self.windows.add(stream)
 
     def _extend(self, stream: Stream, sampled: Sequence[int], draft: Sequence[int]) -> list[int]:
         """Keeps sampled tokens for as long as the draft foresaw what came before them."""
@@ -152,7 +161,9 @@ class Scheduler:
         if position // PAGE_TOKENS > stream.published:
             self._publish(stream, position)
         tokens = UNREAD if stream.unread else (stream.tokens[position], *draft)
-        batch.spans[stream] = Span(stream.slot, tokens, position, stream.pages_to(end), len(tokens))
+        batch.spans[stream] = Span(
+            stream.slot, tokens, position, stream.pages_to(end), len(tokens), stream.twins.copy()
+        )
         batch.tokens += len(tokens)
         if draft:
             batch.drafts[stream] = draft
@@ -185,7 +196,9 @@ class Scheduler:
             if scoring:
                 stream.scored += rows
                 spare_rows -= max(rows - 1, 0)
-            batch.spans[stream] = Span(stream.slot, stream.tokens[start:end], start, stream.pages_to(end), rows)
+            batch.spans[stream] = Span(
+                stream.slot, stream.tokens[start:end], start, stream.pages_to(end), rows, stream.twins.copy()
+            )
             batch.tokens += end - start
             batch.prompt_tokens += end - start
             batch.work += budget.cost(start, end - start)
@@ -201,16 +214,14 @@ class Scheduler:
         start = stream.computed
         # Logits that are wanted have to be computed.
         end = stream.scored if stream.scored < stream.prompt_length - 1 else len(stream.tokens) - 1
-        source = length = 0
-        while stream.computed == len(stream.pages) * PAGE_TOKENS:
-            index = len(stream.pages)
-            source, length = self.pool.find(stream.prefix(index), stream.content(index, end))
-            if length < PAGE_TOKENS:
-                break
-            self.pool.hold(source)
-            stream.pages.append(source)
-            stream.computed += PAGE_TOKENS
-            stream.published += 1
+        found, source, length = self._find(stream, end)
+        for page in found:
+            self.pool.hold(page)
+        stream.pages += found
+        stream.computed += len(found) * PAGE_TOKENS
+        stream.published += len(found)
+        if self.windows:
+            self.windows.follow(stream)
         index = stream.computed // PAGE_TOKENS
         claim = (stream.prefix(index), stream.content(index, len(stream.tokens)))
         reusable = min(end - stream.computed, PAGE_TOKENS)
@@ -223,11 +234,33 @@ class Scheduler:
             self.totals.cached_tokens += stream.computed - start
         return not waits
 
+    def _find(self, stream: Stream, end: int) -> tuple[list[int], int, int]:
+        """The cached pages that the stream goes on with, then one that agrees in part, and for how many tokens."""
+        found: list[int] = []
+        source = length = 0
+        while stream.computed == len(stream.pages) * PAGE_TOKENS:
+            index = len(stream.pages) + len(found)
+            source, length = self.pool.find(stream.prefix(index), stream.content(index, end))
+            if length < PAGE_TOKENS:
+                break
+            found.append(source)
+        if not self.windows or not (found or length):
+            return found, source, length
+        own = len(stream.pages)
+        usable = self.windows.reusable(stream.pages + found, own) - own
+        stream.branch_page = max(stream.branch_page, own + len(found))
+        for page in found[usable:]:
+            if page not in self.windows.twins:
+                self.pool.forget(page)  # the stream will compute it again, and that one is to be found instead
+        return found[:usable], source, length if usable == len(found) and source in self.windows.twins else 0
+
     def _copy(self, stream: Stream, source: int, length: int, batch: Batch) -> None:
         self.pool.hold(source)
         # A step's copies run in any order, so one must not overwrite what another reads.
         if self.pool.available and all(self.pool.next_taken != read for read, _ in batch.copies):
-            stream.pages.append(self.pool.take())
+            twin = self.windows.lend(source) if self.windows else 0
+            self._take(stream, 1)
+            batch.twin_copies += [(twin, stream.twins[-1])] if twin else []
             stream.computed += length
             batch.copies.append((source, stream.pages[-1]))
         self.pool.release(source)
@@ -243,7 +276,7 @@ class Scheduler:
             youngest.paused = True
             self.waiting.appendleft(youngest)
             self.totals.pauses += 1
-        stream.pages.extend(self.pool.take() for _ in range(missing))
+        self._take(stream, missing)
         return True
 
     def _publish(self, stream: Stream, end: int) -> None:
@@ -258,6 +291,8 @@ class Scheduler:
     def _evict(self, stream: Stream) -> None:
         """Takes its slot and leaves its pages in the cache, the last to be dropped first."""
         self._publish(stream, min(stream.computed, len(stream.tokens)))
+        if self.windows:
+            self.windows.release(stream)
         for page in reversed(stream.pages):
             self.pool.release(page)
         self.running.remove(stream)

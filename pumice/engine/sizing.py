@@ -1,12 +1,17 @@
 """How large the KV pool is."""
 
 from pumice.device_facts import DeviceType
+from pumice.engine.protocol import EngineSettings
+from pumice.engine.windows import window_pages
 from pumice.errors import OutOfDeviceMemoryError
 from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS
+from pumice.models.model import Model
+from pumice.models.tracing import Limits
 
 MIB = 1 << 20
 MARGIN = 1024 * MIB
+LEAST_SLOTS = 4  # to which sliding windows may bring the default down
 LEAST_CONTEXT = 4096  # the margin gives way before the pool gets smaller than this
 
 
@@ -31,6 +36,26 @@ def pool_pages(
     if pages > fitting:
         raise out_of_memory(pages, page_bytes, fixed_bytes, free)
     return pages
+
+
+def window_pool(
+    settings: EngineSettings, limits: Limits, model: Model, page_bytes: int, twin_bytes: int, room: int
+) -> tuple[int, int]:
+    """The slots, and the pages of a separate pool for sliding-window layers: none if the main one would be no larger.
+
+    `page_bytes` covers all layers, and `twin_bytes` those with a window. `room` is for both pools.
+    """
+    slots, wanted = limits.slots, ceil_div(settings.context or model.config.trained_context, PAGE_TOKENS)
+    if not model.window:
+        return slots, 0
+    # Each slot needs a window. Where memory is short, a long context is worth more than slots nobody asked for.
+    while not settings.slots and slots >= 2 * LEAST_SLOTS and wanted * page_bytes > room:
+        if window_pages(model.window, slots, limits.tokens) * twin_bytes <= room // 2:
+            break
+        slots //= 2
+    twins = window_pages(model.window, slots, limits.tokens)
+    undivided = wanted if settings.context else min(slots * wanted, room // page_bytes - 1)
+    return slots, twins + 1 if twins < undivided else 0
 
 
 def out_of_memory(pages: int, page_bytes: int, fixed_bytes: int, free: int) -> OutOfDeviceMemoryError:

@@ -21,6 +21,9 @@ class Stream:
 
         self.slot = -1  # while queued or paused
         self.pages: list[int] = []
+        # For windows.py: the pages' twins, 0 before the first pinned one; and where the cache's prefix ended.
+        self.twins: list[int] = []
+        self.first_twin = self.branch_page = 0
         self.published = 0  # full pages offered for reuse
         self.computed = 0  # positions whose keys and values are written, or will be by a submitted step
         self.unread = 0  # sampled tokens that are still on the device

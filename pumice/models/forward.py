@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from pumice.dispatcher.attention import DECODE_LABEL
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch, Planner
 from pumice.dispatcher.matrices import WeightLayout, nowhere
@@ -44,8 +45,9 @@ def load_model(dispatcher: Dispatcher, checkpoint: Checkpoint, progress: Progres
     return model
 
 
-def page_bytes(model: Model, key_type: str, value_type: str) -> int:
-    return sum(heads.page_bytes(key_type) + heads.page_bytes(value_type) for heads in model.caches)
+def page_bytes(model: Model, key_type: str, value_type: str, windows_only: bool = False) -> int:
+    caches = [heads for heads in model.caches if heads.window or not windows_only]
+    return sum(heads.page_bytes(key_type) + heads.page_bytes(value_type) for heads in caches)
 
 
 def scratch_sizes(model: Model, planner: Planner, limits: Limits) -> list[int]:
@@ -64,10 +66,10 @@ class Forward:
         self._tracer = Tracer(model, limits, dispatcher.gpu.memory.allocate)
         self.logits, self.logit_stride = self._tracer.logits, model.head.rows
         self.last_sampled, self.staging_bytes = self._tracer.last_sampled, self._tracer.block.size
-        self.traces: dict[tuple[str, int], Trace] = {}
-        self._recordings: dict[tuple[str, int], list[Commands]] = {}
-        confirm_rules(dispatcher, self._trace_all)
-        dispatcher.prepare(self._trace_all, lambda done: progress("Building kernels", done))
+        self._traces: dict[tuple[str, int], Trace] = {}
+        self._recordings: dict[tuple[str, int, bool], list[Commands]] = {}
+        confirm_rules(dispatcher, self._samples)
+        dispatcher.prepare(self._samples, lambda done: progress("Building kernels", done))
         with Commands(dispatcher.gpu) as commands:
             for buffer in self._tracer.scratch.allocated:
                 commands.fill(buffer)
@@ -78,29 +80,43 @@ class Forward:
         tokens, rows = sum(len(span.tokens) for span in spans), sum(span.logit_rows for span in spans)
         assert tokens <= limits.tokens and rows <= limits.logit_rows, "a step must keep within the limits"
         if tokens == rows == len(spans):
-            return [self.traces["decode", padded_width(tokens, min(limits.slots, limits.tokens, limits.logit_rows))]]
-        body = self.traces["body", padded_width(tokens, limits.tokens)]
-        return [body, self.traces["head", padded_width(rows, limits.logit_rows)]] if rows else [body]
+            return [self._trace("decode", padded_width(tokens, min(limits.slots, limits.tokens, limits.logit_rows)))]
+        body = self._trace("body", padded_width(tokens, limits.tokens))
+        return [body, self._trace("head", padded_width(rows, limits.logit_rows))] if rows else [body]
 
     def prepare(self, spans: Sequence[Span], transfer: Transfer) -> list[Commands]:
         """Stages the step's inputs in `transfer`, and returns the recordings to submit with it."""
         traces = self.traces_for(spans)
         assert traces[0].inputs is not None
+        lone_tokens = any(len(span.tokens) == 1 for span in spans)
         transfer.upload(self._tracer.block, traces[0].inputs.words(spans))
-        return [commands for trace in traces for commands in self._recorded(trace)]
+        return [commands for trace in traces for commands in self._recorded(trace, lone_tokens)]
 
-    def copy_page(self, transfer: Transfer, source: int, target: int) -> None:
-        for cache in self._tracer.caches:
-            for buffer in (cache.keys, cache.values):
-                size = buffer.size // self.limits.pages
+    def copy_page(self, transfer: Transfer, source: int, target: int, twins: bool = False) -> None:
+        for heads, cache in zip(self.model.caches, self._tracer.caches, strict=True):
+            for buffer in (cache.keys, cache.values) if twins == bool(self.limits.twins and heads.window) else ():
+                size = buffer.size // self.limits.pages_of(heads)
                 transfer.copy(buffer.part(source * size, size), buffer.part(target * size, size))
 
-    def _trace_all(self) -> Iterator[Launch]:
-        self.traces = {(trace.kind, trace.width): trace for trace in self._tracer.all(self.dispatcher.planner)}
-        return (launch for trace in self.traces.values() for launch in trace.launches)
+    def _samples(self) -> Iterator[Launch]:
+        return self._tracer.samples(self.dispatcher.planner)
 
-    def _recorded(self, trace: Trace) -> list[Commands]:
-        key = trace.kind, trace.width
+    def _trace(self, kind: str, width: int) -> Trace:
+        """In full, on first use. Its pipelines were built and verified with the samples."""
+
+        def trace() -> list[Launch]:
+            tracer, planner = self._tracer, self.dispatcher.planner
+            traced = tracer.head(planner, width) if kind == "head" else tracer.step(planner, kind, width)
+            self._traces[kind, width] = traced
+            return traced.launches
+
+        if (kind, width) not in self._traces:
+            self.dispatcher.prepare(trace)
+        return self._traces[kind, width]
+
+    def _recorded(self, trace: Trace, lone_tokens: bool) -> list[Commands]:
+        key = trace.kind, trace.width, lone_tokens
         if key not in self._recordings:
-            self._recordings[key] = self.dispatcher.record(trace.launches)
+            needed = [launch for launch in trace.launches if lone_tokens or launch.label != DECODE_LABEL]
+            self._recordings[key] = self.dispatcher.record(needed)
         return self._recordings[key]

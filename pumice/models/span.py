@@ -16,3 +16,5 @@ class Span:
     position: int  # of the first token
     pages: Sequence[int]  # the sequence's KV pages in order, up to the one that takes the last token
     logit_rows: int  # how many of the last tokens need logits
+    # The same pages in the pool of sliding-window layers, if the model has one. A lone sequence may leave them out.
+    twins: Sequence[int] = ()

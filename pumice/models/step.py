@@ -17,6 +17,7 @@ class Step:
     work: Mapping[Heads, Sequence[WorkList]]
     places: Buffer  # of each token in the caches
     pages: Buffer
+    window_places: Buffer  # the same for layers with a sliding window
     positions: Buffer
     tokens: Buffer  # with `last_sampled`, as Ops.embed takes them
     last_sampled: Buffer

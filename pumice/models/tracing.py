@@ -1,19 +1,19 @@
 """Traces a model's steps into launches, for the widths that are recorded. Needs no device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads, attention_variant, rotations
 from pumice.dispatcher.attention_work import WorkPlan
 from pumice.dispatcher.elementwise import soft_cap
-from pumice.dispatcher.launch import Launch, Planner
+from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matrices import Allocate
 from pumice.dispatcher.ops import Ops, Source, Stream
 from pumice.dispatcher.scratch import Scratch
 from pumice.kernels.formats import STEP_COLUMNS
 from pumice.kernels.kernel import ceil_div, round_up
 from pumice.kernels.ops import PAGE_TOKENS
-from pumice.models.model import Model
+from pumice.models.model import Block, Model, Tokenwise
 from pumice.models.step import Step
 from pumice.models.step_inputs import StepInputs
 
@@ -39,6 +39,10 @@ class Limits:
     logit_rows: int
     key_type: str = "f16"
     value_type: str = "f16"
+    twins: int = 0  # the pages of sliding-window layers, if they have a pool of their own
+
+    def pages_of(self, heads: Heads) -> int:
+        return self.twins if self.twins and heads.window else self.pages
 
 
 @dataclass(frozen=True)
@@ -56,36 +60,59 @@ class Tracer:
         self.model, self.limits, self.scratch = model, limits, Scratch(allocate)
         self.caches = [
             Cache(
-                allocate(limits.pages * heads.page_bytes(limits.key_type)),
-                allocate(limits.pages * heads.page_bytes(limits.value_type)),
+                allocate(limits.pages_of(heads) * heads.page_bytes(limits.key_type)),
+                allocate(limits.pages_of(heads) * heads.page_bytes(limits.value_type)),
                 limits.key_type,
                 limits.value_type,
             )
             for heads in model.caches
         ]
         listed_pages = limits.slots * min(limits.pages, ceil_div(model.config.trained_context, PAGE_TOKENS) + 1)
+        listed_pages *= 2 if limits.twins else 1
         self.block = self.scratch.get("inputs", WORK_LIST_BYTES * len(model.head_shapes) + 4 * listed_pages)
         self.last_sampled = self.scratch.get("last sampled", 4 * limits.slots)
         self.logits = self.scratch.get("logits", 4 * limits.logit_rows * model.head.rows)
         self._residual = self.scratch.get("residual", 4 * limits.tokens * round_up(model.config.width, STEP_COLUMNS))
 
-    def all(self, planner: Planner) -> Iterator[Trace]:
-        limits = self.limits
+    def samples(self, planner: Planner) -> Iterator[Launch]:
+        """Launches of every variant that any step uses. Layers repeat, so one of each kind is enough to trace."""
+        limits, blocks = self.limits, self._distinct_blocks(planner)
         for width in recorded_widths(limits.tokens):
-            yield self.step(planner, "body", width)
+            yield from self.step(planner, "body", width, blocks).launches
         for width in recorded_widths(limits.logit_rows):
-            yield self.head(planner, width)
+            yield from self.head(planner, width).launches
         for width in recorded_widths(min(limits.slots, limits.tokens, limits.logit_rows)):
-            yield self.step(planner, "decode", width)
+            yield from self.step(planner, "decode", width, blocks).launches
 
-    def step(self, planner: Planner, kind: str, width: int) -> Trace:
+    def step(self, planner: Planner, kind: str, width: int, blocks: Sequence[Block] = ()) -> Trace:
+        blocks = blocks or self.model.blocks
+        step, x, inputs = self._begin(planner, width, kernel_tokens={1, width} if kind == "body" else {1})
+        for block in blocks[:-1] if kind == "body" and isinstance(blocks[-1], Tokenwise) else blocks:
+            block(step, x)
+        if kind == "decode":
+            self._logits(step.ops, step.ops.norm(x, self.model.final_norm))
+        else:
+            step.ops.settle(x)
+        return Trace(kind, width, step.ops.launches, inputs)
+
+    def _distinct_blocks(self, planner: Planner) -> list[Block]:
+        """Each block whose launches are new, after the two before it: they leave it their last matmul to launch."""
+        blocks = self.model.blocks
+        step, x, _ = self._begin(planner, self.limits.tokens, kernel_tokens={self.limits.tokens})
+        firsts: dict[tuple[Variant, ...], int] = {}
+        for index, block in enumerate(blocks):
+            step.ops.launches.clear()
+            block(step, x)
+            firsts.setdefault(tuple(launch.variant for launch in step.ops.launches), index)
+        kept = {index - back for index in (*firsts.values(), len(blocks) - 1) for back in range(3)}
+        return [block for index, block in enumerate(blocks) if index in kept]
+
+    def _begin(self, planner: Planner, width: int, kernel_tokens: set[int]) -> tuple[Step, Stream, StepInputs]:
         model, limits = self.model, self.limits
-        kernel_tokens = {1, width} if kind == "body" else {1}
         plans = {
-            heads: {n: self._work_plan(planner, heads, n) for n in sorted(kernel_tokens, reverse=True)}
-            for heads in model.head_shapes
+            heads: {n: self._work_plan(planner, heads, n) for n in sorted(kernel_tokens)} for heads in model.head_shapes
         }
-        inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans)
+        inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans, limits.twins)
         ops, x = Ops(planner, self.scratch, width), Stream(self._residual, model.config.width)
         context = min((limits.pages - 1) * PAGE_TOKENS, model.config.trained_context)
         tables = {
@@ -99,22 +126,20 @@ class Tracer:
             inputs.work,
             inputs.places,
             inputs.pages,
+            inputs.window_places,
             inputs.positions,
             inputs.tokens,
             self.last_sampled,
         )
         ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
-        for block in model.blocks:
-            block(step, x)
-        if kind == "decode":
-            self._logits(ops, ops.norm(x, model.final_norm))
-        else:
-            ops.settle(x)
-        return Trace(kind, width, ops.launches, inputs)
+        return step, x, inputs
 
     def head(self, planner: Planner, width: int) -> Trace:
-        ops, x = Ops(planner, self.scratch, width), Stream(self._residual, self.model.config.width)
-        self._logits(ops, ops.norm(x, self.model.final_norm, picks=self.block))
+        ops, last = Ops(planner, self.scratch, width), self.model.blocks[-1]
+        x = ops.gather(Stream(self._residual, self.model.config.width), picks=self.block)
+        if isinstance(last, Tokenwise):
+            last.apply(ops, x)
+        self._logits(ops, ops.norm(x, self.model.final_norm))
         return Trace("head", width, ops.launches)
 
     def _logits(self, ops: Ops, normed: Source) -> None:

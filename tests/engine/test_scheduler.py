@@ -10,6 +10,7 @@ from pumice.engine.pacing import Budget
 from pumice.engine.protocol import Request
 from pumice.engine.scheduler import Scheduler
 from pumice.engine.stream import Stream
+from pumice.engine.windows import WindowPool, window_pages
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.kernels.sampling import NOT_FINITE
 from pumice.models.span import LAST_SAMPLED
@@ -38,8 +39,9 @@ def continuation(prompt, count):
 class Machine:
     """A KV entry is its salt, its token and a hash of all before it, so a wrong or stale page cannot pass."""
 
-    def __init__(self, pages=64, slots=4, logit_rows=24):
-        self.scheduler = Scheduler(pages, slots, logit_rows)
+    def __init__(self, pages=64, slots=4, logit_rows=24, window=0):
+        self.window, self.twins = window, window_pages(window, slots, 256)
+        self.scheduler = Scheduler(pages, slots, logit_rows, WindowPool(self.twins, window) if window else None)
         self.context = pages * PAGE_TOKENS
         self.kv, self.last_sampled, self.scored = {}, {}, {}
         self.flight = None
@@ -51,9 +53,10 @@ class Machine:
         return stream
 
     def run(self, batch):
-        targets = [target for _, target in batch.copies]
-        assert len(set(targets)) == len(targets) and not set(targets) & {source for source, _ in batch.copies}
-        for source, target in batch.copies:
+        copies = batch.copies + [(-source, -target) for source, target in batch.twin_copies]  # twins are negative
+        targets = [target for _, target in copies]
+        assert len(set(targets)) == len(targets) and not set(targets) & {source for source, _ in copies}
+        for source, target in copies:
             self.kv |= {(target, at): self.kv.get((source, at)) for at in range(PAGE_TOKENS)}
         assert len({span.slot for span in batch.spans.values()}) == len(batch.spans)
         sampled, written = [], {}
@@ -72,6 +75,13 @@ class Machine:
                 else:
                     assert place not in written and self.scheduler.pool.holders[place[0]] == 1
                     written[place] = (salt, token, state)
+                if self.window and at > span.position - self.window:
+                    twin = (-span.twins[at // PAGE_TOKENS], at % PAGE_TOKENS)
+                    assert 0 < -twin[0] <= self.twins and twin not in written
+                    if at < span.position:
+                        assert self.kv[twin] == (salt, token, state)
+                    else:
+                        written[twin] = (salt, token, state)
             for at in range(end - span.logit_rows, end):
                 sampled.append(NOT_FINITE if POISON in history else next_token(states[at]))
                 if at + 1 < stream.prompt_length:
@@ -112,6 +122,8 @@ class Machine:
         held = [page for stream in self.scheduler.running for page in stream.pages]
         assert pool.holders == [held.count(page) for page in range(pool.capacity + 1)]
         assert sorted([*set(held), *pool.free, *pool.idle]) == list(range(1, pool.capacity + 1))
+        if not self.scheduler.running and self.window and not self.batches[-1].copies:
+            assert not self.scheduler.windows.pins
 
 
 def text(length, seed=0):
@@ -122,10 +134,10 @@ def answer(stream):
     return list(stream.tokens[stream.prompt_length :])
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_arrivals_cancellations_pauses_and_evictions(seed):
+@pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 65, 100] * 12)))
+def test_random_arrivals_cancellations_pauses_and_evictions(seed, window):
     rng = random.Random(seed)
-    machine = Machine(pages=rng.choice([4, 6, 9, 30]), slots=rng.choice([1, 3, 6]))
+    machine = Machine(pages=rng.choice([4, 6, 9, 30]), slots=rng.choice([1, 3, 6]), window=window)
     streams, cancelled = [], set()
 
     def guess(stream):
@@ -229,3 +241,37 @@ def test_pages_of_a_failed_request_are_not_cached():
     retry = machine.add(text(200))
     machine.finish()
     assert (failed.finish, neighbour.finish, retry.cached) == ("error", "length", 0)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_long_branching_texts_in_a_small_pool_of_windows(seed):
+    rng, streams = random.Random(seed), []
+    machine = Machine(pages=120, slots=rng.choice([1, 3]), window=rng.choice([24, 64, 129]))
+    for _ in range(25):
+        earlier = list(rng.choice(streams).tokens) if streams and rng.random() < 0.8 else []
+        start = earlier[: rng.choice([None, rng.randrange(1200)])][:1200]
+        streams.append(machine.add(start + text(rng.choice([1, 70, 600]), rng.random()), rng.choice([1, 10])))
+        for _ in range(rng.randrange(8)):
+            machine.step(256)
+    machine.finish()
+    assert len(machine.scheduler.windows.twins) == machine.twins < machine.scheduler.pool.capacity
+    assert any(stream.cached for stream in streams)
+    for stream in streams:
+        assert answer(stream)[:1] == continuation(stream.request.prompt, 1)
+
+
+def test_windows_are_kept_where_later_requests_start():
+    machine = Machine(pages=200, slots=1, window=100)
+
+    def run(prompt, count=1):
+        stream = machine.add(prompt, count)
+        machine.finish()
+        return stream
+
+    first = run(text(2000), 280)
+    assert run([*first.tokens, 1]).cached == 2279
+    # A template that drops the answer's thinking goes back to the end of the prompt.
+    assert run(text(2000) + text(30, 1)).cached >= 2000 - PAGE_TOKENS
+    # A shared start is computed a second time, and from then on its window is kept.
+    branches = [run(text(2000)[:1000] + text(1500, seed)).cached for seed in (2, 3, 4)]
+    assert branches[0] < 100 and min(branches[1:]) >= 1000 - PAGE_TOKENS

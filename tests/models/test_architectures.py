@@ -6,7 +6,7 @@ The engine's answers are scored afterwards by transformers, in one pass over the
 import random
 import shutil
 import subprocess
-from contextlib import ExitStack, closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -71,14 +71,19 @@ def text(length, seed):
     return random.Random(seed).choices(range(256), k=length)
 
 
+@contextmanager
+def open_engine(path, context):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(tracing, "PADDING", ((1, 1), (32, 32)))  # fewer widths, whose pipelines take most of the time
+        with closing(Engine(EngineSettings(str(path), context=context, slots=3, batch=32, max_draft=3))) as engine:
+            yield engine
+
+
 @pytest.fixture(scope="module", params=CASES)
 def subject(request, tmp_path_factory):
-    case, folder = CASES[request.param], tmp_path_factory.mktemp(request.param)
+    case, folder = CASES[request.param], tmp_path_factory.mktemp("case")
     reference, path = build(case, folder), folder / "model.gguf"
-    settings = EngineSettings(str(path), context=256, slots=3, batch=32, max_draft=3)
-    with pytest.MonkeyPatch.context() as patch, ExitStack() as stack:
-        patch.setattr(tracing, "PADDING", ((1, 1), (32, 32)))  # fewer widths, whose pipelines take most of the time
-        engine = stack.enter_context(closing(Engine(settings)))
+    with open_engine(path, context=256) as engine:
         yield Subject(case, path, reference, engine)
 
 
@@ -115,6 +120,19 @@ def test_pausing(subject):
     pauses = subject.engine.stats().pauses
     subject.check(*(ask(text(58, seed), 14) for seed in (7, 8, 9)))
     assert subject.engine.stats().pauses > pauses
+
+
+@pytest.mark.parametrize("subject", ["gemma4-e"], indirect=True)
+def test_sliding_windows_in_a_pool_of_their_own(subject):
+    with open_engine(subject.path, context=64 * 64) as engine:
+        forward, small = engine.runner.forward, replace(subject, engine=engine)
+        assert 0 < forward.limits.twins < forward.limits.pages / 2
+        # Together these pass through more pages than that pool has.
+        for seed in (0, 3):
+            answers = small.check(*(ask(text(300 + 30 * index, seed + index), 8) for index in range(3)))
+        (again,) = small.check(ask(answers[2].prompt + answers[2].tokens + text(70, 9), 8))
+        assert again.usage.cached_tokens == 367
+        test_speculation(small)
 
 
 @pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on the PATH")
