@@ -61,7 +61,7 @@ class LoadResult:
 
 
 @dataclass(frozen=True)
-class _Reply:
+class Reply:
     sent: float
     lines: list[tuple[float, bytes]]  # parsed only after the clock has stopped
 
@@ -74,12 +74,22 @@ class _Reply:
             event = json.loads(data)
             if "error" in event:
                 raise PumiceError(f"the server ended a stream with an error: {event['error']}")
-            if any(choice.get("text") or choice.get("finish_reason") for choice in event.get("choices", [])):
+            if any(map(_has_output, event.get("choices", []))):
                 arrivals.append(arrived)
             tokens = (event.get("usage") or {}).get("completion_tokens", tokens)
         if tokens is None or not arrivals:
             raise PumiceError("a stream ended without text or without its token count")
         return arrivals, tokens
+
+
+def _has_output(choice: dict[str, Any]) -> bool:
+    return bool(choice.get("text") or choice.get("delta", {}).get("content") or choice.get("finish_reason"))
+
+
+def stream(endpoint: Endpoint, path: str, body: dict[str, Any]) -> Reply:
+    sent = time.perf_counter()
+    with endpoint.open(path, body | {"stream": True, "stream_options": {"include_usage": True}}) as response:
+        return Reply(sent, [(time.perf_counter(), line) for line in response])
 
 
 def run_load(
@@ -89,17 +99,11 @@ def run_load(
     served = next(iter(endpoint.json("/v1/models").get("data") or [{}]))
     vocabulary = range((served.get("meta") or {}).get("n_vocab") or SMALLEST_VOCABULARY)
     fields = {"model": model or served.get("id"), "max_tokens": generate, "ignore_eos": True, "cache_prompt": False}
-    fields |= {"stream": True, "stream_options": {"include_usage": True}, **SAMPLING}
-    bodies = [fields | {"prompt": random.choices(vocabulary, k=prompt)} for _ in range(requests)]
-
-    def stream(body: dict[str, Any]) -> _Reply:
-        sent = time.perf_counter()
-        with endpoint.open("/v1/completions", body) as response:
-            return _Reply(sent, [(time.perf_counter(), line) for line in response])
+    bodies = [fields | SAMPLING | {"prompt": random.choices(vocabulary, k=prompt)} for _ in range(requests)]
 
     with ThreadPoolExecutor(clients) as pool:
         start = time.perf_counter()
-        replies = list(pool.map(stream, bodies))
+        replies = list(pool.map(lambda body: stream(endpoint, "/v1/completions", body), bodies))
         seconds = time.perf_counter() - start
     arrivals, counts = zip(*(reply.read() for reply in replies), strict=True)
     waits = [times[0] - reply.sent for times, reply in zip(arrivals, replies, strict=True)]
