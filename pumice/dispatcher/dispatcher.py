@@ -5,6 +5,7 @@ import os
 import time
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -207,7 +208,10 @@ class Dispatcher:
         stats = bool(wanted) and wanted in variant.kernel.name
         try:
             subgroup_size = variant.constants["subgroup_size"]
-            pipeline = self.gpu.pipelines.build(load_binary(variant.key[0]), variant.constants, subgroup_size, stats)
+            unproven = self._record.verdict(variant) is None
+            with self._record.checking(variant, "building") if unproven else nullcontext():
+                spirv = load_binary(variant.key[0])
+                pipeline = self.gpu.pipelines.build(spirv, variant.constants, subgroup_size, stats)
         except PumiceError as error:
             return error
         if stats:

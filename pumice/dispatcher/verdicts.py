@@ -43,7 +43,7 @@ class DeviceRecord:
         self._folder = cache_dir() / f"devices-v{FORMAT_VERSION}" / _digest(*driver)
         self._verdicts = self._read_verdicts()
         for marker in self._folder.glob("checking-*"):
-            _, process, key = marker.name.split("-")
+            *_, process, key = marker.name.split("-")
             if not psutil.pid_exists(int(process)):
                 self._note_crash(key)
                 marker.unlink(missing_ok=True)
@@ -56,9 +56,9 @@ class DeviceRecord:
         self._save(self._key(variant), verdict)
 
     @contextmanager
-    def checking(self, variant: Variant) -> Iterator[None]:
+    def checking(self, variant: Variant, stage: str = "running") -> Iterator[None]:
         """Leaves a marker behind if the process dies meanwhile."""
-        marker = self._folder / f"checking-{os.getpid()}-{self._key(variant)}"
+        marker = self._folder / f"checking-{stage}-{os.getpid()}-{self._key(variant)}"
         save_cache(marker, b"")
         try:
             yield

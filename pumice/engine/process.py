@@ -193,6 +193,9 @@ def describe(error: Exception) -> str:
 def main() -> None:
     for number in STOP_SIGNALS:  # service managers signal every process of a service
         signal.signal(number, signal.SIG_IGN)
+    from pumice.gpu.adapters import load_drivers
+
+    threading.Thread(target=load_drivers, daemon=True).start()
     from pumice.engine.engine import Engine
 
     try:

@@ -3,7 +3,9 @@
 import ctypes
 import logging
 import sys
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -35,8 +37,16 @@ class Coopmat2Features(ctypes.Structure):
     _fields_ = (("sType", ctypes.c_int), ("pNext", ctypes.c_void_p), ("features", ctypes.c_uint32 * 7))
 
 
-@cache
+_instance_lock = threading.Lock()
+
+
 def instance() -> Any:
+    with _instance_lock:
+        return _create_instance()
+
+
+@cache
+def _create_instance() -> Any:
     try:
         offered = {extension.extensionName for extension in vk.vkEnumerateInstanceExtensionProperties(None)}
         portable = offered & {"VK_KHR_portability_enumeration"}  # without it, drivers layered on Metal stay hidden
@@ -47,6 +57,12 @@ def instance() -> Any:
         return vk.vkCreateInstance(info, None)
     except vk.VkError:
         raise PumiceError(f"no Vulkan driver found: {NO_DRIVER}") from None
+
+
+def load_drivers() -> None:
+    """Drivers take a while to load, without the GIL: a thread can get that done. Faults surface again later."""
+    with suppress(PumiceError):
+        instance()
 
 
 class Adapter:
