@@ -12,7 +12,7 @@ from pumice.kernels.matrices import (
 )
 from pumice.kernels.ops import PAGE_TOKENS, Attention
 
-SPARE_BYTES = 64
+SPARE_BYTES = 64  # for the small variables of the includes
 
 
 def _block_bytes(op: Attention, keys: int) -> int:

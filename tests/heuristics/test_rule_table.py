@@ -176,6 +176,29 @@ def test_an_unknown_gpu_goes_by_its_capabilities():
     assert constant("block_rows", unknown, Attention("f16", 128, 4, 3)) == 64
 
 
+@pytest.mark.parametrize("profile", ["rtx-4070", "rtx-4080"])
+def test_nvidia_takes_the_fragment_kernels(profile):
+    vector, matrix = "matvec_fragments", "matmul_fragments"
+    expected = {(8193, 8): vector, (8193, 9): matrix, (8192, 9): vector, (8192, 32): vector, (8192, 33): matrix}
+    assert {(m, n): plan(profile, matmul(n, m=m)).kernel.name for m, n in expected} == expected
+    assert constant("workgroup", profile, matmul(1, m=8192)) == 4 * constant("workgroup", profile, matmul(1, m=8193))
+
+
+@pytest.mark.parametrize(
+    ("rule", "op", "profiles"),
+    [
+        ("gcn-small-matmul-tile", matmul(512), {"rx-470"}),
+        ("rdna-wave32-matmul", matmul(512), {"rx-6800"}),
+        ("rdna-wave64-attention", Attention("f16", 128, 4, 512), {"rx-7900-xtx", "strix-halo", "rx-9070"}),
+        ("intel-small-matmul-tile", matmul(512), {"arc-a770", "meteor-lake"}),
+        ("intel-coopmat-tile", matmul(512), {"arc-b580"}),
+        ("xe2-matrices-at-16-lanes", matmul(512), {"arc-b580"}),
+    ],
+)
+def test_tile_rules_reach_their_gpus_and_no_others(rule, op, profiles):
+    assert {profile for profile in EXPECTED if rule in plan(profile, op).rules} == profiles
+
+
 def test_coopmat1_exceptions():
     claims = {"matrix_shapes": ((16, 16, 16),), "driver_id": 1, "shared_memory": 32768}
     assert plan(replace(load_profile("rx-6800"), **claims), matmul(512)).kernel.family == "int_dot"
@@ -201,12 +224,11 @@ def test_intel_on_windows_keeps_one_column_off_int_dot():
 @every_profile
 def test_attention_family(profile):
     family, prompt = EXPECTED[profile][1], Attention("f16", 128, 4, 512)
-    expected = ["coopmat1", "coopmat2"] if family is None else ["coopmat1" if family == "coopmat1" else "fp32"]
-    without_matrices = "fp16" if load_profile(profile).fp16 else "fp32"
-    assert plan(profile, prompt).kernel.family in expected
     scalar = "attention_scalar_tiled" if load_profile(profile).fp16 else "attention_scalar"
+    expected = {None: "attention_fragments_tiled", "coopmat1": "attention_coopmat1"}.get(family, scalar)
+    assert plan(profile, prompt).kernel.name == plan(profile, replace(prompt, n=2)).kernel.name == expected
     assert plan(profile, prompt, *NO_MATRICES).kernel.name == scalar
-    assert plan(profile, prompt, *NO_MATRICES, "disable_f16").kernel.name == "attention_scalar"
+    assert plan(profile, prompt, "disable_f16").kernel.name == "attention_scalar"
     decode = "attention_fragments" if family is None else "attention_scalar"
     assert plan(profile, replace(prompt, n=1)).kernel.name == decode
 

@@ -18,7 +18,7 @@ SMALL = {
     "matmul_int_dot": BY_THREADS,
     "matmul_coopmat1": {"workgroup": 64, "tile_rows": 32, "tile_columns": 16, "subgroup_rows": 16},
 }
-# Decoding is shared with the mat-vec kernels, whose tests take every format. Integer products have their own part in it.
+# The mat-vec tests take every format through the shared decoding. Integer products add a part of their own.
 TYPES = {
     "matmul_direct": ["f16", "q4_k", "iq2_xs"],
     "matmul_fp32": ["f32", "q5_k"],

@@ -27,10 +27,10 @@ rules:
     set: {subgroup_size: 32}
     evidence: {inherited: "llama.cpp PR 11826: faster than the driver's 64 on RDNA2"}
 
-  - id: rdna-wave64-attention
-    when: {vendor: amd, kernel: attention_coopmat1}
+  - id: rdna-wave64-for-wide-heads
+    when: {vendor: amd, kernel: attention_coopmat1, head_size: 129..}
     set: {subgroup_size: 64, workgroup: 256}
-    evidence: {measured: "RADV 25.0 compiling for navi31, head size 128: 76 registers spill in wave32 and none in wave64"}
+    evidence: {measured: "RADV 25.0 compiling for navi31, head size 256: 208 registers spill in wave32 and 69 in wave64"}
 
   # RDNA3.5. These were measured on llama.cpp's kernels, and pairs later halved the speed of a dense model there,
   # so each is timed against the plan without it at the first start.

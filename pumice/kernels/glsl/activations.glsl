@@ -40,7 +40,7 @@ void store_octet(Chunks target, uint width, uint column, uint k, vec4 low, vec4 
 }
 
 const bool OUTPUT_QUANTISED = OUTPUT_FORM >= Q8;
-shared vec2 neighbour_pairs[OUTPUT_QUANTISED ? WORKGROUP : 1];
+shared vec2 neighbour_pairs[OUTPUT_QUANTISED ? WORKGROUP : 2];
 
 // Writes any form. The whole workgroup calls it, and neighbouring threads hold neighbouring pairs.
 void store_pairs_together(bool valid, Chunks target, uint width, uint column, uint k, vec2 pair) {

@@ -142,7 +142,7 @@ void emit_partial(uint row, uint dim, Partial partial) {
     }
 }
 
-shared bool arrived_last;
+shared bool arrived_last[4];  // a whole chunk
 
 void buffer_barrier() {
     controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
@@ -154,11 +154,11 @@ void merge_splits() {
     buffer_barrier();
     const uint counter = item.first_slot * KV_HEADS + KV_HEAD;
     if (THREAD == 0) {
-        arrived_last = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease) == item.splits - 1;
-        if (arrived_last) arrivals.at[counter] = 0;
+        arrived_last[0] = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease) == item.splits - 1;
+        if (arrived_last[0]) arrivals.at[counter] = 0;
     }
     buffer_barrier();
-    if (!arrived_last) return;
+    if (!arrived_last[0]) return;
     const uint batch = BLOCK_ROWS <= 16 ? 16 : 4;  // loads in flight
     for (uint first = 0; first < item.rows * HEAD_PAIRS; first += WORKGROUP) {
         const uint row = (first + THREAD) / HEAD_PAIRS, pair = (first + THREAD) % HEAD_PAIRS;

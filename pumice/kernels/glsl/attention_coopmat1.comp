@@ -31,7 +31,10 @@ uint matrix_line(uint down) { return (team_row() + down * MATRIX_M) * TRAY_LINE;
 
 void load_queries() {
     EACH_MATRIX(slab, HEAD_SIZE / 32) {
-        for (uint chunk = own_part(); chunk < 4; chunk += ROW_LANES) trays[own_line() + chunk] = load_query(own_row(), slab * 32 + chunk * 8);
+        UNROLL(i, CEIL_DIV(4, ROW_LANES)) {
+            const uint chunk = i * ROW_LANES + own_part();
+            if (chunk < 4) trays[own_line() + chunk] = load_query(own_row(), slab * 32 + chunk * 8);
+        }
         team_barrier();
         UNROLL(down, DOWN) UNROLL(i, 32 / MATRIX_K) {
             coopMatLoad(own_queries[down * HEAD_DEPTH + slab * (32 / MATRIX_K) + i], trays, matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);

@@ -36,9 +36,9 @@ float noted(const in uint row, const in uint column, const in float top, const i
 void load_queries() {
     UNROLL(slab, SLABS) {
         barrier();
-        for (uint task = THREAD; task < BLOCK_ROWS * KEY_CHUNKS; task += WORKGROUP) {
-            const uint row = task / KEY_CHUNKS, chunk = task % KEY_CHUNKS;
-            block[row * VALUE_LINE + chunk] = load_query(row, slab * BLOCK_KEYS + chunk * 8);
+        UNROLL(round, CEIL_DIV(BLOCK_ROWS * KEY_CHUNKS, WORKGROUP)) {
+            const uint row = (round * WORKGROUP + THREAD) / KEY_CHUNKS, chunk = THREAD % KEY_CHUNKS;
+            if (row < BLOCK_ROWS) block[row * VALUE_LINE + chunk] = load_query(row, slab * BLOCK_KEYS + chunk * 8);
         }
         barrier();
         coopMatLoad(own_queries[slab], block, 0, VALUE_LINE, BY_ROW);
@@ -72,9 +72,9 @@ void emit_rows() {
     Sums totals;
     coopMatReduceNV(totals, weights, gl_CooperativeMatrixReduceRowNV, added);
     coopMatPerElementNV(largest, largest, noted, totals);
-    UNROLL(slab, SLABS) {
+    [[dont_unroll]] for (uint slab = 0; slab < SLABS; slab++) {
         barrier();
-        coopMatStore(sums[slab], block, 0, RESULT_LINE, BY_ROW);
+        UNROLL(i, SLABS) if (i == slab) coopMatStore(sums[i], block, 0, RESULT_LINE, BY_ROW);
         barrier();
         [[dont_unroll]] for (uint task = THREAD; task < BLOCK_ROWS * BLOCK_KEYS / 2; task += WORKGROUP) {
             const uint row = task / (BLOCK_KEYS / 2), pair = task % (BLOCK_KEYS / 2);

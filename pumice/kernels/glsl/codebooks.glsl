@@ -6,7 +6,7 @@
 // 2           8 magnitudes         a word of indices and one of signs in the crumbs
 // 1           8 of -1, 0, 1        a word of indices in the bits; the highs say whether 1/8 is added or taken away
 
-shared uint codebook[HAS_CODEBOOK ? CODEBOOK_WORDS : 1];
+shared uint codebook[HAS_CODEBOOK ? CODEBOOK_WORDS : 4];
 
 // The whole workgroup calls this before it decodes. Loads of cells that were issued earlier hide its latency.
 void begin_weights(ReadChunks weights) {
