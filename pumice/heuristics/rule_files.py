@@ -79,7 +79,7 @@ def _rule(value: Value, layer: Layer | None = None) -> Rule:
             raise fields[action].error(f"`{action}` acts on the whole device; remove the condition on {min(late)!r}")
     use = tuple(dict.fromkeys(name for item in listed("use") for name in _kernels(item)))
     scope = kernels_in_scope(guard, use)
-    if not scope and (use or "set" in fields or "scale" in fields) and not _is_shipped(value):
+    if not scope and (use or "set" in fields or "scale" in fields):
         raise value.error("no kernel fits this rule's op, kernel and family together; check `when` against `use`")
     if layer is None:
         layer = max((LAYER_OF_KEY.get(condition.key, Layer.GENERIC) for condition in guard.when), default=Layer.GENERIC)
@@ -103,10 +103,6 @@ def _rule(value: Value, layer: Layer | None = None) -> Rule:
     )
 
 
-def _is_shipped(value: Value) -> bool:
-    return value.file.startswith("pumice/configs/")
-
-
 def _condition(key: str, kind: Kind, value: Value) -> Condition:
     items = value.each()
     if not items:
@@ -117,8 +113,6 @@ def _condition(key: str, kind: Kind, value: Value) -> Condition:
         return Condition(key, frozenset(map(matrix_shape, items)))
     if key in ("vendor", "driver") and isinstance(kind, tuple):
         return Condition(key, frozenset(parse_integer(item.word()) or item.choice(key, kind) for item in items))
-    if key == "op" and _is_shipped(value):
-        return Condition(key, frozenset(item.word() for item in items))
     if isinstance(kind, tuple):
         return Condition(key, frozenset(item.choice(key, kind) for item in items))
     if kind is bool:
@@ -155,7 +149,7 @@ def _kernels(value: Value) -> list[str]:
     if word in vocabulary.FAMILIES:
         return [name for name, kernel in KERNELS.items() if kernel.family == word]
     names = fnmatch.filter(KERNELS, word)
-    if not names and not _is_shipped(value):
+    if not names:
         raise value.error(f"unknown kernel {value.text()!r}; {suggestion(word, [*KERNELS, *vocabulary.FAMILIES])}")
     return names
 
@@ -163,7 +157,7 @@ def _kernels(value: Value) -> list[str]:
 def _constants(value: Value, scope: list[str]) -> dict[str, int | str]:
     known = {name: default for kernel in scope for name, default in vocabulary.constants_of(kernel).items()}
     constants: dict[str, int | str] = {}
-    for name, chosen in value.fields("constant", None if _is_shipped(value) else known).items():
+    for name, chosen in value.fields("constant", known).items():
         if name in vocabulary.CONSTANT_CHOICES:
             constants[name] = chosen.choice(name, vocabulary.CONSTANT_CHOICES[name])
         elif isinstance(known.get(name), str):
@@ -180,8 +174,7 @@ def _factors(value: Value, scope: list[str]) -> dict[str, int]:
         for name, default in vocabulary.constants_of(kernel).items()
         if isinstance(default, int)
     }
-    known = None if _is_shipped(value) else numeric
-    return {name: _bounded(factor, smallest=1) for name, factor in value.fields("constant", known).items()}
+    return {name: _bounded(factor, smallest=1) for name, factor in value.fields("constant", numeric).items()}
 
 
 def _chunks(value: Value) -> tuple[int, ...]:

@@ -38,7 +38,7 @@ def test_tune_writes_verified_gains_that_are_then_served(make_model, monkeypatch
     def clock(bench, work, planner, give_up=None):
         plan = planner.plan(work.ops[0])
         faster = work.ops[0] == HEAD and plan.kernel.name == "matvec_float"
-        return {32: 0.5, 96: 0.7}.get(plan.dispatches[0].constants["workgroup"], 1.0) if faster else 1.0
+        return {32: 0.5, 96: 0.7}.get(plan.dispatches[0].constants["workgroup"], 0.99) if faster else 1.0
 
     def neighbours(candidate, step):
         return [candidates.Candidate(candidate.kernel, (("workgroup", size),)) for size in (32, 96, 4096)]

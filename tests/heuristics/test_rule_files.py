@@ -20,7 +20,7 @@ from pumice.heuristics import (
 )
 from pumice.heuristics.devices import profile_text
 from pumice.heuristics.documents import CONFIGS
-from pumice.heuristics.rule_files import read_rules, shipped_rules
+from pumice.heuristics.rule_files import shipped_rules
 from pumice.heuristics.saved import read_confirmations, save_confirmations, tuning_path
 from pumice.heuristics.schema import SCHEMA_PATH, rule_schema
 from pumice.kernels.ops import MatMul
@@ -137,14 +137,11 @@ def test_a_user_can_skip_or_replace_a_shipped_rule(plan_with):
     assert len(plan_with("- {id: rdna3.5-chunks-pairs, when: {n: 3}, chunks: 1}").dispatches) == 3
 
 
-def test_shipped_rules_have_evidence_and_pass_a_users_checks(tmp_path):
+def test_shipped_rules_have_evidence():
     rules = shipped_rules()
     assert len({rule.id for rule in rules}) == len(rules)
     assert [rule.id for rule in rules if not rule.evidence.startswith(("measured", "inherited", "reasoned"))] == []
     assert {name for rule in rules for name in rule.skip} <= {rule.id for rule in rules}
-    for path in CONFIGS.glob("rules/*.yaml"):
-        (tmp_path / path.name).write_bytes(path.read_bytes())
-        assert read_rules(tmp_path / path.name)
 
 
 def test_the_schema_is_current_and_describes_the_shipped_rules():
