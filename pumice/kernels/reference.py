@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.kernels.formats import FORMATS
+from pumice.kernels.formats import FORMATS, TILE_ROWS
 from pumice.kernels.kernel import round_up
 from pumice.kernels.ops import PAGE_TOKENS
 
@@ -21,9 +21,9 @@ def dequantise(blocks: Array, type: str) -> Array:
 
 
 def random_weights(rng: np.random.Generator, type: str, rows: int, depth: int) -> Array:
-    """Rows of GGUF bytes. Rows differ widely in size, down to subnormal scales."""
+    """Rows of GGUF bytes. One in five is far smaller than the rest, down to subnormal scales."""
     format = FORMATS[type]
-    sizes = 10 ** rng.uniform(-5.5, -2, (rows, 1))
+    sizes = 10 ** np.where(rng.random((rows, 1)) < 0.2, rng.uniform(-5.5, -3, (rows, 1)), -2.3)
     if not format.quantised:
         values = (rng.standard_normal((rows, depth), np.float32) * sizes * 300).astype(np.float32)
         stored = {"f32": values, "f16": values.astype(np.float16), "bf16": values.view(np.uint16)[:, 1::2]}[type]
@@ -113,10 +113,26 @@ def activate(gate: Array, activation: str) -> Array:
     return np.asarray(gate * (1 + np.tanh(inner)) / 2)
 
 
+def gate_tiles(sums: Array, activation: str) -> Array:
+    """Of columns whose tiles alternate between gate and up."""
+    gate, up = sums.reshape(len(sums), -1, 2, TILE_ROWS).transpose(2, 0, 1, 3).reshape(2, len(sums), -1)
+    if activation == "clamped":
+        return np.asarray(activate(1.702 * np.minimum(gate, 7), "silu") / 1.702 * (np.clip(up, -7, 7) + 1))
+    return np.asarray(activate(gate, activation) * up)
+
+
 def rotate(heads: Array, rotations: Array) -> Array:
     """Turns the adjacent pairs of [column, head, dim] by [column, dim], which holds cosines and sines in turn."""
     turned = (heads[..., ::2] + 1j * heads[..., 1::2]) * (rotations[:, None, ::2] + 1j * rotations[:, None, 1::2])
     return np.stack([turned.real, turned.imag], -1).reshape(heads.shape)
+
+
+def hadamard(heads: Array) -> Array:
+    """Mixes runs of each head's dimensions, as long as the largest power of two that divides their number."""
+    matrix = np.ones((1, 1))
+    while heads.shape[-1] % (2 * len(matrix)) == 0:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]]) / np.sqrt(2)
+    return np.asarray(heads.reshape(-1, len(matrix)) @ matrix).reshape(heads.shape)
 
 
 def attend(
