@@ -158,7 +158,7 @@ TILED_MATMULS = (
         defines=("WORKGROUP_SCOPE",),
         needs=("fp16", "coopmat2"),
         input="f16",
-        defaults={**_TILE, "matrix_n": 64, "matrix_k": 32, "buffers": 2},
+        defaults={**_TILE, "workgroup": 128, "matrix_n": 32, "matrix_k": 16, "buffers": 1},
         fit=_fit_coopmat2,
     ),
 )

@@ -46,3 +46,11 @@ def test_a_cpu_needs_two_matmul_pipelines_for_all_widths():
     cpu = replace(load_profile("m2-ultra"), device_type="software", vendor_id=0x10005, driver_id=13)
     dispatches = [plan(cpu, matmul(n)).dispatches[0] for n in (*range(1, 18), 512)]
     assert len({(each.kernel.name, *each.constants.items()) for each in dispatches}) == 2
+
+
+def test_nvidia_narrows_its_coopmat_tiles_for_small_batches():
+    card = replace(load_profile("rtx-4070"), fragment_order=False, coopmat2=False)
+    found = [plan(card, matmul(n)).dispatches[0].constants["groups_per_core"] for n in (16, 17, 64, 65)]
+    assert found == [6, 3, 3, 2]
+    assert plan(card, PROMPT).dispatches[0].constants["block_rows"] == 128
+    assert plan(card, replace(PROMPT, head_size=256)).dispatches[0].constants["block_rows"] == 64
