@@ -21,6 +21,7 @@ class Shape:
     context: int = 131072
     window: int = 0  # of five layers in six
     global_heads: tuple[int, int] | None = None  # the KV heads and head size of the sixth, where they differ
+    delta_heads: tuple[int, int] | None = None  # the key and value heads of the DeltaNet in three layers of four
 
 
 SHAPES = {
@@ -28,6 +29,7 @@ SHAPES = {
     "tiny-qwen2": Shape("qwen2", 2, 256, 4, 2, 64, 512, 512, context=4096),
     "tiny-qwen3": Shape("qwen3", 2, 256, 4, 2, 128, 512, 512, tied=True, context=4096),
     "tiny-qwen3moe": Shape("qwen3moe", 2, 256, 4, 2, 64, 256, 512, experts=8, experts_used=2, context=4096),
+    "tiny-qwen35": Shape("qwen35", 4, 256, 4, 2, 64, 512, 512, context=4096, delta_heads=(8, 16)),
     "llama-1b": Shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, tied=True),
     "llama-3b": Shape("llama", 28, 3072, 24, 8, 128, 8192, 128256, tied=True),
     "llama-7b": Shape("llama", 32, 4096, 32, 32, 128, 11008, 32000),
@@ -35,9 +37,14 @@ SHAPES = {
     "qwen2-7b": Shape("qwen2", 28, 3584, 28, 4, 128, 18944, 152064),
     "qwen2-14b": Shape("qwen2", 48, 5120, 40, 8, 128, 13824, 152064),
     "qwen3-4b": Shape("qwen3", 36, 2560, 32, 8, 128, 9728, 151936, tied=True),
+    "qwen35-9b": Shape("qwen35", 32, 4096, 16, 4, 256, 12288, 248320, delta_heads=(16, 32)),
+    "qwen35-27b": Shape("qwen35", 64, 5120, 24, 4, 256, 17408, 248320, delta_heads=(16, 48)),
+    "qwen35moe-35b": Shape(
+        "qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8, delta_heads=(16, 32)
+    ),
     "gemma3-4b": Shape("gemma3", 34, 2560, 8, 4, 256, 10240, 262208, tied=True, window=1024),
     "gemma4-31b": Shape("gemma4", 60, 5376, 32, 16, 256, 21504, 262144, tied=True, window=1024, global_heads=(4, 512)),
-    "phi3-4b": Shape("phi3", 32, 3072, 32, 32, 96, 8192, 32064),
+    "phi-4b": Shape("phi3", 32, 3072, 32, 32, 96, 8192, 32064),  # llama.cpp wants special tokens of a name with "phi3"
     "mistral3-8b": Shape("mistral3", 34, 4096, 32, 8, 128, 14336, 131072),
     "qwen3moe-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=128, experts_used=8),
 }

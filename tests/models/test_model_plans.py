@@ -63,7 +63,7 @@ def test_gemma_3_27b_scales_scores_by_its_width():
 
 def test_phi_3_turns_by_its_long_factors_only_past_the_original_context():
     factors = [vector(f"rope_factors_{length}.weight", 48) for length in ("long", "short")]
-    (rope,) = plan_model(checkpoint("phi3-4b", {"rope.scaling.original_context_length": 4096}, factors)).ropes
+    (rope,) = plan_model(checkpoint("phi-4b", {"rope.scaling.original_context_length": 4096}, factors)).ropes
     assert rope.table_for(4096) is rope.table and rope.table_for(4097) is rope.long_table
 
 

@@ -32,6 +32,7 @@ class HeadsTrial:
     def error(self, projected: Array, first_column: int, allowed: float) -> float:
         heads = projected[:, : self.width].reshape(len(projected), -1, self.size)
         turned = reference.rotate(heads[:, : -self._kv], self._rotations)
+        turned = reference.hadamard(turned) if self._bits["keys"] < 16 else turned
         queries = self._trial.get(self.queries, np.float16).reshape(len(projected), -1)
         errors = [excess(queries[first_column:], turned[first_column:, : self.query_heads], allowed + FP16)]
         if self._trial.constants.get("queries_only"):

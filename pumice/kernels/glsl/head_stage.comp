@@ -36,6 +36,15 @@ void share(vec2 pair) {
     barrier();
 }
 
+// A Hadamard transform. Applied to queries and keys alike it leaves their products unchanged, and it spreads the
+// keys' few large dimensions over the rest, so that they lose less to quantisation.
+vec2 mixed(uint pair) {
+    const uint run = HEAD_PAIRS & -HEAD_PAIRS;
+    vec2 sum = vec2(0);
+    UNROLL(i, run) sum += pairs[pair / run * run + i] * (bitCount(i & pair) % 2 == 0 ? 1.0 : -1.0);
+    return vec2(sum.x + sum.y, sum.x - sum.y) * inversesqrt(2.0 * run);
+}
+
 // A word takes its quants in the order of unpack_cached's masks: evens in the low half, odds in the high one.
 void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
     if (bits == 16) {
@@ -80,6 +89,10 @@ void main() {
     }
     if (QUERIES_GROW && is_query) pair *= 1 + growth * log(float(1 + positions.at[column] / growth_period));
     if (!is_value) pair = rotated(pair, rotation);
+    if (KEY_BITS < 16) {
+        share(pair);
+        if (valid && !is_value) pair = mixed(THREAD);
+    }
     share(pair);
     if (!valid) return;
     const uint head = (row - QUERY_WIDTH) / HEAD_SIZE % KV_HEADS;
