@@ -27,9 +27,7 @@ class Gpu:
     def __init__(self, adapter: Adapter, policy: MemoryPolicy | None = None, pipeline_cache: bytes = b"") -> None:
         self.adapter, self._policy = adapter, policy or MemoryPolicy()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
-        computing = [index for index, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT]
-        # A queue without graphics leaves the desktop responsive, and its barriers are a little cheaper.
-        family = min(computing, key=lambda index: families[index].queueFlags & vk.VK_QUEUE_GRAPHICS_BIT)
+        family = next(index for index, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
         info = vk.VkDeviceCreateInfo(
             pNext=adapter.features[0],
             ppEnabledExtensionNames=sorted(EXTENSIONS & adapter.extensions) or None,

@@ -57,11 +57,8 @@ def _fit_fragments_tiled(device: DeviceFacts, op: Attention, constants: Constant
         constants["block_rows"] / _subgroups(op, constants) in (16, 32), "block_rows is not 16 or 32 for each subgroup"
     )
     require(constants["block_keys"] in (16, 32, PAGE_TOKENS), "block_keys is not 16, 32 or 64")
-    stage_bytes = int(constants["block_keys"] * op.head_size * 4)
-    require(constants["stages"] in (1, 2), "stages is not 1 or 2")
-    if 2 * stage_bytes >= device.shared_memory:
-        constants["stages"] = 1
-    return int(constants["stages"] * stage_bytes + 32)
+    constants["block_keys"] = min(constants["block_keys"], 32 if op.head_size > 128 else PAGE_TOKENS)
+    return int(constants["block_keys"] * op.head_size * 4 + 32)
 
 
 ATTENTIONS = (
@@ -101,8 +98,7 @@ ATTENTIONS = (
             "workgroup": 256,
             "subgroup_size": 32,
             "block_rows": 128,
-            "block_keys": 32,
-            "stages": 2,
+            "block_keys": 64,
             "split_keys": 1024,
             "groups_per_core": 1,
         },

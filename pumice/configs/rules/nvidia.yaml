@@ -14,23 +14,7 @@ rules:
   - id: nvidia-fragments-attention
     when: {vendor: nvidia, op: flash_attn, n: 2..}
     use: attention_fragments_tiled
-    evidence: {measured: "H100, driver 580, 1,024 tokens at depth 15,360: 1.16 ms a layer against 1.46 on coopmat2"}
-
-  - id: nvidia-fewer-teams-for-a-batch
-    when: {vendor: nvidia, kernel: matvec_fragments, n: 5..}
-    unless: {m: 8193..}
-    set: {workgroup: 64}
-    evidence: {measured: "H100, driver 580, q4_k 6144x8x4096, once scaled by four: 8.7 us against 10.0"}
-
-  - id: nvidia-two-tiles-for-a-batch
-    when: {vendor: nvidia, kernel: matvec_fragments, n: 17.., m: 3072..4096}
-    set: {tile_rows: 32}
-    evidence: {measured: "H100, driver 580: a workgroup reads all inputs, so it needs more rows to repay that"}
-
-  - id: nvidia-fewest-teams-for-many-tiles
-    when: {vendor: nvidia, kernel: matvec_fragments, n: 17.., m: 4097..8192, k: 1024..}
-    set: {workgroup: 32}
-    evidence: {measured: "H100, driver 580, q4_k 6144x32x4096, once scaled by four: 15.3 us against 19.2"}
+    evidence: {measured: "H100, driver 580, 1,024 tokens at depth 15,360: 1.03 ms a layer against 1.46 on coopmat2"}
 
   - id: nvidia-short-stages-at-32
     when: {vendor: nvidia, kernel: matmul_fragments, n: 17..32}
@@ -42,6 +26,38 @@ rules:
     unless: [{class: pre-turing}, {type: q6_k, m: 4096..}]
     scale: {workgroup: 4}
     evidence: {inherited: "llama.cpp PR 15355: few rows leave cores idle; RTX 5090, q8_0, m = 512, from 6.2 to 4.1 us"}
+
+  - id: nvidia-batch-workgroup
+    when: {vendor: nvidia, kernel: matvec_fragments, n: 5.., m: ..8192, k: 1024..}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, q4_k 6144x8x4096: 8.7 us against 10.0 with 512 threads"}
+
+  - id: nvidia-wide-batch-many-tiles
+    when: {vendor: nvidia, kernel: matvec_fragments, n: 9.., m: 4097..8192}
+    set: {workgroup: 128}
+    evidence: {measured: "H100, driver 580, q4_k 6144x32x4096: 15.3 us against 19.2"}
+
+  - id: nvidia-wide-batch-two-tiles
+    when: {vendor: nvidia, kernel: matvec_fragments, n: 9.., m: 3072..4096}
+    unless: {type: q4_k, n: ..16}
+    set: {tile_rows: 32}
+    evidence: {measured: "H100, driver 580: every workgroup reads all the inputs, so it needs more rows to repay that"}
+
+  # A large GPU needs more loads in flight than the rules above give it, and all of its workgroups running at once.
+  - id: nvidia-many-cores-many-tiles
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..4, m: 4097..8192, k: 1024..}
+    set: {workgroup: 256, ahead: 4}
+    evidence: {measured: "H100, driver 580, q4_k 6144x1x4096: 9.1 us against 10.2"}
+
+  - id: nvidia-many-cores-q6k
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..8, type: q6_k, m: 4096, k: 1024..}
+    set: {workgroup: 512, tile_rows: 32}
+    evidence: {measured: "H100, driver 580, q6_k 4096x1x14336: 21.4 us against 26.8"}
+
+  - id: nvidia-many-cores-head
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..8, m: 32000.., k: 4096.., epilogue: store}
+    set: {workgroup: 512}
+    evidence: {measured: "H100, driver 580, q6_k 128256x1x4096: 145 us against 149"}
 
   - id: turing-attention-off-coopmat1
     when: {class: turing, op: flash_attn}

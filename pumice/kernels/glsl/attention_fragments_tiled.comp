@@ -1,58 +1,52 @@
 #version 460
 // Attention for many rows, as in reading a prompt. Each subgroup has its own rows, and the workgroup shares each
-// block of keys and values through shared memory, already as fragments. The next block loads meanwhile.
+// block of keys and values through shared memory, already as fragments. Keys and values take turns: while
+// one is multiplied, the other is on its way through registers.
 #include "common.glsl"
 #include "fragments.glsl"
 #include "attention.glsl"
-
-layout(constant_id = 3) const uint STAGES = 2;  // with one, each block needs a second barrier
 
 const uint SUBGROUPS = WORKGROUP / 32;
 const uint ROW_TILES = BLOCK_ROWS / SUBGROUPS / 16;
 const uint KEY_TILES = BLOCK_KEYS / 16;
 #include "attention_fragments.glsl"
 
-const uint KEY_SLABS = KEY_TILES * SLABS;  // then as many of values
-const uint OWN_SLABS = CEIL_DIV(2 * KEY_SLABS, SUBGROUPS);
-const uint STAGE_CHUNKS = 2 * KEY_SLABS * 128;
+const uint BLOCK_SLABS = KEY_TILES * SLABS;
+const uint OWN_SLABS = CEIL_DIV(BLOCK_SLABS, SUBGROUPS);
 
-shared uvec4 staged[STAGES * STAGE_CHUNKS];
+shared uvec4 staged_keys[BLOCK_SLABS * 128], staged_values[BLOCK_SLABS * 128];
 
-Slab next_slabs[OWN_SLABS];
-uint stage_at = 0, next_page;
+Slab loaded[OWN_SLABS];
+uint page;
 
-uint staged_index(uint slab, uint chunk) { return stage_at + THREAD % 32 + (slab * 4 + chunk) * 32; }
-uvec4 key_chunk(uint key_tile, uint slab, uint chunk) { return staged[staged_index(key_tile * SLABS + slab, chunk)]; }
-uvec4 value_chunk(uint key_tile, uint slab, uint chunk) { return key_chunk(KEY_TILES + key_tile, slab, chunk); }
+uint staged_index(uint slab, uint chunk) { return THREAD % 32 + (slab * 4 + chunk) * 32; }
+uvec4 key_chunk(uint key_tile, uint slab, uint chunk) { return staged_keys[staged_index(key_tile * SLABS + slab, chunk)]; }
+uvec4 value_chunk(uint key_tile, uint slab, uint chunk) { return staged_values[staged_index(key_tile * SLABS + slab, chunk)]; }
 
-uint own_slab(uint i) { return i * SUBGROUPS + THREAD / 32; }
+// Where subgroups outnumber slabs, the spare ones repeat a slab and store nothing.
+uint own_slab(uint i) { return (i * SUBGROUPS + THREAD / 32) % BLOCK_SLABS; }
+bool stores(uint i) { return BLOCK_SLABS % SUBGROUPS == 0 || i * SUBGROUPS + THREAD / 32 < BLOCK_SLABS; }
 
-// Known to the compiler wherever the slabs divide evenly.
-bool holds_values(uint i) { return (KEY_SLABS % SUBGROUPS == 0 ? i * SUBGROUPS : own_slab(i)) >= KEY_SLABS; }
-
-void load_block(uint page, uint first_key) {
-    UNROLL(i, OWN_SLABS) {
-        const uint key = first_key + own_slab(i) % KEY_SLABS / SLABS * 16;
-        next_slabs[i] = load_slab(holds_values(i), page, key, own_slab(i) % SLABS);
-    }
-    next_page = listed_page(first_key + BLOCK_KEYS);
+void load_block(bool of_values, uint first_key) {
+    UNROLL(i, OWN_SLABS) loaded[i] = load_slab(of_values, page, first_key + own_slab(i) / SLABS * 16, own_slab(i) % SLABS);
 }
 
 void attend_block(uint first_key, bool masking) {
-    if (STAGES == 1) barrier();
     UNROLL(i, OWN_SLABS) UNROLL(chunk, 4) {
-        const uvec4 as_keys = key_fragments(next_slabs[i]).chunks[chunk];
-        const uvec4 as_values = value_fragments(next_slabs[i]).chunks[chunk];
-        if (2 * KEY_SLABS % SUBGROUPS == 0 || own_slab(i) < 2 * KEY_SLABS) {
-            staged[staged_index(own_slab(i), chunk)] = mix(as_keys, as_values, bvec4(holds_values(i)));
-        }
+        if (stores(i)) staged_keys[staged_index(own_slab(i), chunk)] = key_fragments(loaded[i]).chunks[chunk];
     }
-    load_block(next_page, first_key + BLOCK_KEYS);
+    load_block(true, first_key);
+    page = listed_page(first_key + BLOCK_KEYS);
     barrier();
     score_keys(first_key, masking);
+
+    UNROLL(i, OWN_SLABS) UNROLL(chunk, 4) {
+        if (stores(i)) staged_values[staged_index(own_slab(i), chunk)] = value_fragments(loaded[i]).chunks[chunk];
+    }
+    load_block(false, first_key + BLOCK_KEYS);
+    barrier();
     weigh_keys();
     add_values();
-    if (STAGES == 2) stage_at = STAGE_CHUNKS - stage_at;
 }
 
 vec4 normalised_quad(uint own, uint pair) {
@@ -72,7 +66,8 @@ void emit_rows() {
 
 void main() {
     if (!load_item()) return;
-    load_block(item.first_page, item.first_key);
+    page = item.first_page;
+    load_block(false, item.first_key);
     begin_rows(THREAD / 32 * ROW_TILES * 16);
     uint first_key = item.first_key;
     if (!MASKED && WINDOW == 0) {
