@@ -3,7 +3,7 @@
 import logging
 import sys
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from itertools import groupby
 
@@ -15,6 +15,7 @@ from pumice.bench.servers import running_server
 from pumice.bench.timing import Timer, Workload
 from pumice.bench.verification import MAX_DIVERGENCE, divergence_from_peer
 from pumice.engine.protocol import EngineSettings
+from pumice.errors import PumiceError
 from pumice.models.sources import open_checkpoint
 
 log = logging.getLogger(__name__)
@@ -37,9 +38,7 @@ class Comparison:
                     self._verify(timer)
                 self._time_engines(timer)
         if rows := self._rows("http", "launch"):
-            # llama.cpp samples on the CPU or, with -bs, on the GPU. Which is faster depends on the row.
-            for flags in ([], ["-bs"]):
-                self._time_servers(rows, flags)
+            self._compare_servers(rows)
 
     def _rows(self, *kinds: str) -> list[Row]:
         return [row for row in self.rows if row.kind in kinds and row not in self.mismatched]
@@ -68,12 +67,29 @@ class Comparison:
                 result.fastest = fastest_rate(model, info.kv_bytes / info.pool_tokens, row.workload, self.limits)
                 _log(result)
 
-    def _time_servers(self, rows: Sequence[Row], peer_flags: Sequence[str]) -> None:
+    def _compare_servers(self, rows: Sequence[Row]) -> None:
+        """llama.cpp samples on the CPU or, with -bs, on the GPU. Which is faster depends on the row."""
         slots, length = max(row.workload.slots for row in rows), rows[0].workload.length
-        with (
-            running_server(self.peer.server(slots, length, *peer_flags)) as (peer, peer_launch),
-            running_server(self._server(slots, length)) as (pumice, pumice_launch),
-        ):
+        ours, theirs = self._server(slots, length), self.peer.server(slots, length)
+        if self._rows("launch"):
+            for command in (theirs, ours):
+                with running_server(command):
+                    pass  # fills the caches
+        with running_server(theirs) as peer:
+            self._time_servers(rows, ours, *peer)
+        # With -bs it cannot start with many slots, so that serves the most for which it can.
+        for most in sorted({row.workload.slots for row in rows}, reverse=True):
+            with ExitStack() as servers:
+                try:
+                    peer = servers.enter_context(running_server(self.peer.server(most, length, "-bs")))
+                except PumiceError:
+                    log.warning("llama-server does not start with -bs and %d slots; that variant is left out", most)
+                    continue
+                fitting = [row for row in rows if row.workload.slots <= most and (row.kind == "http" or most == slots)]
+                return self._time_servers(fitting, ours, *peer)
+
+    def _time_servers(self, rows: Sequence[Row], command: Sequence[str], peer: Endpoint, peer_launch: float) -> None:
+        with running_server(command) as (pumice, pumice_launch):
             for row in rows:
                 results = [self.results[result.name] for result in _results_of(row)]
                 theirs = [peer_launch] if row.kind == "launch" else _load(peer, row.workload)

@@ -1,6 +1,7 @@
 """llama.cpp, driven through its own tools. Each call loads the model once and times many rows."""
 
 import json
+import re
 import shutil
 import subprocess
 from collections.abc import Sequence
@@ -18,7 +19,9 @@ class Peer:
     def __init__(self, folder: Path, flags: Sequence[str]) -> None:
         """`flags` go to every tool, and name the model."""
         self._folder, self._flags = folder, ["-ngl", "999", "-fa", "1", *flags]
-        self.version = next(line for line in self._ask("--version") if line.startswith("version")).split(": ")[1]
+        version = re.search(r"version: (\S+) \((\w+)\)", "\n".join(self._ask("--version")))
+        build, commit = version.groups() if version else ("1", "of unknown version")
+        self.version = commit if build in ("0", "1") else f"{build} ({commit})"  # a build without git history says 1
         if not any(line.startswith("Vulkan") for line in self._ask("--list-devices")):
             raise PumiceError("llama.cpp sees no Vulkan device; for a software one, set GGML_VK_VISIBLE_DEVICES=0")
 
