@@ -17,6 +17,8 @@ from pumice.kernels.sampling import CHUNKS, EDIT, PLACE, REPORT, SETTINGS
 
 LARGEST = 1e30  # what the kernels take as a setting
 COLDEST = 1e-6  # a lower temperature is greedy
+MOST_PENALISED = 16_384  # different tokens in a penalty window; a novel has fewer
+ROW_EDIT_BYTES = (MOST_PENALISED + 4096) * EDIT.itemsize  # the rest is for biases and DRY
 
 Edits = Mapping[int, float]  # by token
 
@@ -87,13 +89,13 @@ class Sampler:
         self._summaries = gpu.memory.allocate(logits.rows * CHUNKS * 8)
         self._rows = gpu.memory.allocate(logits.rows * (SETTINGS.size + PLACE.size), "host")
         self._masks = gpu.memory.allocate(logits.rows * self._mask_words * 4, "host")
-        self._edits = gpu.memory.allocate(logits.rows * 1024 * EDIT.itemsize, "host")
+        self._edits = gpu.memory.allocate(logits.rows * ROW_EDIT_BYTES, "host")
         self._sampled = gpu.memory.allocate(logits.rows * 4, "host")
         self._reports = gpu.memory.allocate(logits.rows * REPORT.itemsize, "host")
         self._row_bytes, self._tokens = self._rows.bytes.data, self._sampled.bytes.view(np.int32)
-        self._recorded: dict[tuple[int, bool, int, bool], list[Commands]] = {}
+        self._recorded: dict[tuple[int, bool, bool, bool], list[Commands]] = {}
         self._step = Rows()
-        dispatcher.prepare(lambda: self.launches(1, True, self._edits.address, True))
+        dispatcher.prepare(lambda: self.launches(1, True, True, True))
 
     def prepare(self, rows: Rows) -> list[Commands]:
         """The commands to submit after those that make the logits."""
@@ -105,11 +107,9 @@ class Sampler:
         for row, mask in rows.masks.items():
             self._masks.bytes.view(np.uint32).reshape(-1, self._mask_words)[row] = mask[: self._mask_words]
         if count := len(rows.edit_tokens):
-            if count * EDIT.itemsize > self._edits.size:
-                self._edits = self._dispatcher.gpu.memory.allocate(2 * count * EDIT.itemsize, "host")
             edits = self._edits.bytes.view(EDIT)[:count]
             edits["token"], edits["value"] = rows.edit_tokens, rows.edit_values
-        key = (len(rows.packed), rows.reported, count and self._edits.address, bool(rows.masks))
+        key = (len(rows.packed), rows.reported, count > 0, bool(rows.masks))
         if key not in self._recorded:
             self._recorded[key] = self._dispatcher.record(self.launches(*key))
         return self._recorded[key]
@@ -129,8 +129,7 @@ class Sampler:
         alternatives = zip(report["tokens"][:top].tolist(), (report["logits"][:top] - log_sum).tolist(), strict=True)
         return TokenLogprobs(min(logit - log_sum, 0.0), list(alternatives))
 
-    def launches(self, count: int, reported: bool = False, edits: int = 0, masked: bool = False) -> list[Launch]:
-        """`edits` is their address, if there are any."""
+    def launches(self, count: int, reported: bool = False, edits: bool = False, masked: bool = False) -> list[Launch]:
         logits = self._logits
         shared: dict[str, Argument] = {"logits": logits.buffer, "rows": self._rows, "stride": logits.stride}
         scan: dict[str, Argument] = shared | {"summaries": self._summaries, "vocabulary": logits.vocabulary}
@@ -143,7 +142,7 @@ class Sampler:
         if reported:
             steps += [("sample_scan", scan), ("sample_pick", pick | {"reporting": 1})]
         if edits:
-            steps.append(("sample_edit", shared | {"edits": edits, "last_sampled": logits.last_sampled}))
+            steps.append(("sample_edit", shared | {"edits": self._edits, "last_sampled": logits.last_sampled}))
         if edits or masked or not reported:
             steps.append(("sample_scan", scan | {"masks": self._masks, "mask_words": self._mask_words * masked}))
         launches = []

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pumice.engine.protocol import Output, Sampling, TokenLogprobs
-from pumice.engine.sampler import LARGEST, Rows, Sampler, pack_settings
+from pumice.engine.sampler import LARGEST, MOST_PENALISED, Rows, Sampler, pack_settings
 from pumice.engine.stream import Stream
 from pumice.errors import PumiceError
 from pumice.kernels.kernel import ceil_div
@@ -24,7 +24,7 @@ MOST_REPEATS = 2048  # the latest are followed
 
 
 class Window:
-    """Counts of the last `size` tokens before a position that only moves forward."""
+    """Counts of the last `size` tokens before a position that only moves forward, or of as many as fit."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -33,13 +33,18 @@ class Window:
 
     def move(self, tokens: Sequence[int], position: int) -> None:
         start, counts = max(position - self.size, 0), self.counts
-        for token in tokens[self._start : min(start, self._end)]:
+        if start >= self._end:
+            counts.clear()
+            self._start = self._end = start
+        for token in tokens[self._end : position]:
+            counts[token] = counts.get(token, 0) + 1
+        self._end = min(position, len(tokens))
+        while self._start < start or len(counts) > MOST_PENALISED:
+            token = tokens[self._start]
             counts[token] -= 1
             if not counts[token]:
                 del counts[token]
-        for token in tokens[max(start, self._end) : position]:
-            counts[token] = counts.get(token, 0) + 1
-        self._start, self._end = start, min(position, len(tokens))
+            self._start += 1
 
     def copy(self) -> "Window":
         twin = Window(self.size)
@@ -65,7 +70,7 @@ def dry_penalties(tokens: "array[int]", sampling: Sampling, spell: Callable[[int
         if length > 1:
             following = following[-MOST_REPEATS:]
     found = np.flatnonzero(longest)
-    found = found[np.argsort(longest[found])]
+    found = found[np.argsort(longest[found], kind="stable")][-MOST_REPEATS:]
     lengths = dict(zip(recent[found].tolist(), longest[found].tolist(), strict=True))
     scale, growth, most = math.log(sampling.dry_multiplier), math.log(sampling.dry_base), math.log(LARGEST / 2)
     return {

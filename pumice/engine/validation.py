@@ -2,7 +2,7 @@
 
 import math
 
-from pumice.engine.protocol import MAX_TOP_LOGPROBS, EngineInfo, Request
+from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, EngineInfo, Request
 
 MAX_DRY_ALLOWED_LENGTH = 128
 
@@ -17,6 +17,8 @@ def objection(request: Request, info: EngineInfo) -> str | None:
     for name, tokens in (("prompt", request.prompt), ("logit_bias", biased), ("stop_tokens", request.stop_tokens)):
         if tokens and not (min(tokens) >= 0 and max(tokens) < info.vocabulary):
             return f"{name} has a token id outside 0 to {info.vocabulary - 1}"
+    if len(biased) + len(request.stop_tokens) >= 2 * MAX_LOGIT_BIASES:
+        return f"logit_bias and stop_tokens must together name fewer than {2 * MAX_LOGIT_BIASES} tokens"
     if not 0 <= (request.logprobs or 0) <= min(MAX_TOP_LOGPROBS, info.vocabulary):
         return f"logprobs must be from 0 to {MAX_TOP_LOGPROBS}"
     if (request.max_tokens or 0) < 0:

@@ -10,7 +10,7 @@ from pumice.kernels.ops import RowOp
 
 CHUNKS = 4096  # that the scan cuts a row into
 NOT_FINITE, ALL_BANNED = -1, -2  # in place of a sampled token
-LISTED_BYTES = 4 * 4 * 1024 + 128
+LISTED_BYTES = 4 * (4 * 1024 + 256) + 128
 MAX_TOP = 20
 
 # The records of glsl/sample.glsl. A Row is its settings, which last for a request, and then its place.
@@ -28,8 +28,8 @@ def _fit_scan(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
 def _fit_pick(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
     _fit_scan(device, op, constants)
     constants["workgroup"] = min(constants["workgroup"], device.max_workgroup)
-    require(constants["workgroup"] >= 64, "the workgroup must be at least 64")
-    return LISTED_BYTES + 8 * int(constants["workgroup"])
+    require(constants["workgroup"] >= CHUNKS // 32, "a thread can own at most 32 chunks")
+    return LISTED_BYTES + 4 * int(constants["workgroup"])
 
 
 KERNELS = (

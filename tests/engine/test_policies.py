@@ -8,6 +8,7 @@ import pytest
 
 from pumice.engine.pacing import Pace
 from pumice.engine.protocol import Request, Sampling
+from pumice.engine.sampler import MOST_PENALISED
 from pumice.engine.scheduler import Scheduler
 from pumice.engine.sizing import MIB, pool_pages, usable_memory
 from pumice.engine.speculation import WIDEST_STEP, Speculator
@@ -89,6 +90,12 @@ def test_the_window_counts_what_is_in_it(size):
         window.move(tokens, position)
         assert window.counts == Counter(tokens[max(position - size, 0) :])
         tokens += rng.choices(range(9), k=rng.choice([1, 1, 6]))
+
+
+def test_a_window_never_outgrows_the_room_made_at_start_up():
+    tokens, window = [*range(MOST_PENALISED + 100), 200], Window(10**6)
+    window.move(tokens, len(tokens))
+    assert window.counts == Counter(tokens[100:])
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import math
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from pumice.engine.protocol import GREEDY, Sampling
 from pumice.engine.sampler import Logits, Rows, Sampler, pack_settings
 from pumice.gpu.transfer import Transfer
 from pumice.kernels.kernel import round_up
-from pumice.kernels.sampling import ALL_BANNED, NOT_FINITE
+from pumice.kernels.sampling import ALL_BANNED, CHUNKS, NOT_FINITE
 from pumice.models.span import LAST_SAMPLED
 
 ROWS = 64
@@ -23,6 +24,7 @@ SETTINGS = {
     "temperature": replace(OPEN, temperature=1.5),
     "top_k": replace(OPEN, top_k=5, temperature=3.0),
     "large_top_k": replace(OPEN, top_k=700, top_p=0.9, temperature=5.0),
+    "huge_top_k": replace(OPEN, top_k=2900, temperature=50.0),
     "top_p": replace(OPEN, top_p=0.3, temperature=4.0),
     "wide_top_p": replace(OPEN, top_p=0.97, temperature=9.0),
     "min_p": replace(OPEN, min_p=0.1, temperature=4.0),
@@ -94,6 +96,15 @@ def test_draws_follow_the_distribution(benches, name, varied):
     assert chi_square < len(tokens) + 4 * math.sqrt(2 * len(tokens))
 
 
+def test_tokens_of_one_chunk_are_drawn_independently():
+    """Their noise shares a term, which must not show in the odds."""
+    tokens, logits = [0, 1, 2, 4 * CHUNKS, 8 * CHUNKS + 3, 77], np.full(12 * CHUNKS, -50.0, np.float32)
+    logits[tokens] = np.log(odds := np.array([0.3, 0.05, 0.1, 0.2, 0.15, 0.2]))
+    pick = partial(reference_draw, logits, (1.0, 6, 1.0, 0.0), 3)
+    counts = np.bincount([tokens.index(pick(position)) for position in range(2000)])
+    assert ((counts - 2000 * odds) ** 2 / (2000 * odds)).sum() < 20  # one in a thousand, with five degrees of freedom
+
+
 @pytest.mark.parametrize("vocabulary", [50, 3001, 151_937])
 def test_greedy_takes_the_first_highest(benches, vocabulary):
     logits = random_logits(vocabulary, 4)
@@ -149,7 +160,7 @@ def test_edits_change_the_logits_and_not_the_logprobs(benches, unread):
     assert bench.transfer.read(bench.logits.last_sampled, np.int32)[4:7].tolist() == [unread, 40, unread]
 
 
-def test_more_edits_than_there_was_room_for(benches):
+def test_every_token_of_every_row_may_be_edited(benches):
     rows = Rows()
     for row in range(32):
         biases = dict.fromkeys(range(3001), -1.0) | {row: 0.0}

@@ -33,11 +33,20 @@ def reference_draw(logits: Array, settings: Settings, seed: int, position: int) 
             bits = (bits ^ bits >> shift) * np.uint32(factor)
         return bits
 
+    def hashed(value: Array) -> Array:
+        moment = scramble(position + 0x9E3779B9)
+        return scramble(scramble(value ^ scramble(scramble(seed) + moment)) + scramble(moment))
+
+    def exponential(value: Array) -> Array:
+        return np.asarray(-np.log1p(-(hashed(value) + 0.5) / 2**32))
+
     if not settings[0]:
         return int(logits.argmax())
-    tokens, moment = kept(logits, *settings[1:]), scramble(position + 0x9E3779B9)
-    bits = scramble(scramble(tokens ^ scramble(scramble(seed) + moment)) + scramble(moment))
-    return int(tokens[np.argmax(logits[tokens] / settings[0] - np.log(-np.log1p(-(bits + 0.5) / 2**32)))])
+    tokens, members = kept(logits, *settings[1:]), 4 * math.ceil(len(logits) / (4 * CHUNKS))
+    chunks = tokens // 4 % CHUNKS
+    has_least = tokens // (4 * CHUNKS) * 4 + tokens % 4 == hashed(chunks | 1 << 30) % members
+    draws = exponential(chunks | 1 << 31) / members + np.where(has_least, 0, exponential(tokens))
+    return int(tokens[np.argmax(logits[tokens] / settings[0] - np.log(draws))])
 
 
 def _logits(trial: Trial, rows: int) -> Array:

@@ -8,6 +8,7 @@ layout(constant_id = 0) const uint WORKGROUP = 256;
 // Chunk c of a row is its groups of four logits c, c + CHUNKS, ...: loads coalesce, and likely tokens, whose ids
 // are often neighbours, spread over the chunks.
 const uint CHUNKS = 4096;
+const uint LOADS = 8;  // of a chunk, in flight at once
 const uint MAX_TOP = 20;
 const float LOWEST = -1e30;  // of the logits that can be sampled
 const float BANNED = -1e35;

@@ -12,8 +12,6 @@ layout(push_constant) uniform Arguments {
     uint vocabulary, stride, mask_words;  // no row is masked if mask_words is 0
 };
 
-const uint LOADS = 8;  // in flight at once
-
 void main() {
     uint row = gl_WorkGroupID.y, chunk = gl_GlobalInvocationID.x, quad_count = (vocabulary + 3) / 4;
     uint first = row * stride / 4;
