@@ -54,3 +54,10 @@ def test_nvidia_narrows_its_coopmat_tiles_for_small_batches():
     assert found == [6, 3, 3, 2]
     assert plan(card, PROMPT).dispatches[0].constants["block_rows"] == 128
     assert plan(card, replace(PROMPT, head_size=256)).dispatches[0].constants["block_rows"] == 64
+
+
+@pytest.mark.parametrize(("lanes", "family"), [(8, "coopmat1"), (16, "int_dot")])
+def test_lavapipe_keeps_its_matrices_only_at_eight_lanes(lanes, family):
+    sizes = dict.fromkeys(("subgroup_size", "min_subgroup_size", "max_subgroup_size"), lanes)
+    cpu = replace(load_profile("m2-ultra"), device_type="software", driver_id=13, matrix_shapes=((8, 8, 8),), **sizes)
+    assert plan(cpu, matmul(512), profile=load_profile("rx-7900-xtx")).kernel.family == family

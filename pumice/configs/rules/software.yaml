@@ -16,3 +16,8 @@ rules:
     when: {class: software, kernel: matmul_direct, n: 1}
     set: {tile_columns: 1}
     evidence: {measured: "lavapipe 26.2, AVX2, SmolLM2-135M Q8_0: 64 ms of CPU a step, against 96 with eight columns"}
+
+  - id: lavapipe-matrices-only-at-8-lanes
+    when: {driver: lavapipe, subgroup_size: 9..}
+    withdraw: [matrix_shapes, fragment_order]
+    evidence: {measured: "lavapipe 26.2 with LP_NATIVE_VECTOR_WIDTH=512 lists 8x8x8, and crashes on it"}
