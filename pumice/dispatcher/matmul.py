@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matrices import Matrix
@@ -16,7 +16,7 @@ from pumice.kernels.ops import MatMul
 # In the order of their numbers in the GLSL.
 FORMS = ("f32", "f16", "q8", "q8_32")
 EPILOGUES = ("store", "residual", "gated", "rope")
-ACTIVATIONS = ("silu", "gelu")
+ACTIVATIONS = ("silu", "gelu", "clamped")
 
 FORM_BYTES = {"f32": 4, "f16": 2, "q8": 1.5, "q8_32": 1.5}
 
@@ -47,6 +47,21 @@ class Inputs:
     epsilon: float = 0.0
 
 
+class Consumer(Protocol):
+    """What a producer of activations must know of the matmuls that read them."""
+
+    forms: list[str]
+    defers_norm: bool
+
+
+@dataclass
+class Needs:
+    """Of several matmuls together."""
+
+    forms: list[str]
+    defers_norm: bool
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """Constants and arguments of glsl/epilogue.glsl."""
@@ -61,7 +76,9 @@ class Product:
     def __init__(self, planner: Planner, matrix: Matrix, columns: int, epilogue: str, label: str) -> None:
         self._planner, self.matrix, self.columns, self._label = planner, matrix, columns, label
         # Segments run side by side, so each is planned as a part of the whole.
-        self._ops = [MatMul(segment.type, matrix.rows, columns, matrix.depth, epilogue) for segment in matrix.segments]
+        types = [segment.type for segment in matrix.segments]
+        mixed = len(set(types)) > 1
+        self._ops = [MatMul(type, matrix.rows, columns, matrix.depth, epilogue, mixed=mixed) for type in types]
         plans = [planner.plan(op) for op in self._ops]
         self.forms = sorted({plan.kernel.input for plan in plans})
         self.all_matvec = all(is_matvec(plan.kernel) for plan in plans)
@@ -80,9 +97,10 @@ class Product:
         constants = {**epilogue.constants, "biased": bias is not None}
         return self._launches(inputs, constants, {**epilogue.arguments, "bias": bias})
 
-    def unfused(self, inputs: Inputs, shares: Buffer) -> list[Launch]:
-        """Leaves the splits' sums in `shares`, without the bias."""
-        arguments = {"outputs": shares, "output_width": self.matrix.rows, "split_stride": self.share_floats}
+    def unfused(self, inputs: Inputs, shares: Buffer, column_stride: int = 0, split_stride: int = 0) -> list[Launch]:
+        """Leaves the splits' sums in `shares`, without the bias. By default the splits lie one after another."""
+        strides = {"output_width": column_stride or self.matrix.rows, "split_stride": split_stride or self.share_floats}
+        arguments: dict[str, Argument] = {"outputs": shares, **strides}
         return self._launches(inputs, {"epilogue": EPILOGUES.index("store"), "biased": False}, arguments)
 
     def _launches(

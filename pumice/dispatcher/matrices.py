@@ -1,6 +1,7 @@
 """Where weights go on the device. Laying them out reads no data: upload.py does that afterwards."""
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -33,6 +34,7 @@ class Rows:
     # If set, each head's row i is moved next to row i + rotary_size / 2: kernels rotate adjacent pairs.
     head_size: int = 0
     rotary_size: int = 0
+    name: str = ""  # of the tensor
 
     @staticmethod
     def of(blocks: NDArray[Any], type: str, depth: int) -> "Rows":
@@ -75,13 +77,19 @@ class Repack:
 
 
 class WeightLayout:
-    """Allocates weights, and lists the copies that will fill them."""
+    """Allocates weights, and lists the copies that will fill them. `elsewhere` has allocators by tensor name."""
 
-    def __init__(self, allocate: Allocate, max_allocation: int) -> None:
-        self._allocate, self._max_allocation = allocate, max_allocation
+    def __init__(self, allocate: Allocate, max_allocation: int, elsewhere: Mapping[str, Allocate] = {}) -> None:
+        self._allocate, self.max_allocation, self._elsewhere = allocate, max_allocation, elsewhere
+        self.matrix_bytes: Counter[str] = Counter()  # fused tensors count under the name of the first
         self.repacks: list[Repack] = []
         self.vectors: list[tuple[Buffer, NDArray[Any]]] = []
         self.bytes = 0
+
+    def allocate(self, like: Rows, size: int) -> Buffer:
+        self.bytes += size
+        self.matrix_bytes[like.name] += size
+        return self._elsewhere.get(like.name, self._allocate)(size)
 
     def vector(self, values: NDArray[Any], length: int = 0) -> Buffer:
         """32-bit values, padded with zeros to whole steps or to `length`."""
@@ -111,7 +119,7 @@ class WeightLayout:
         segments = self._segments(gate, 0, 2 * half)
         for segment in segments:
             for which, part in enumerate((gate, up)):
-                target = segment.buffer.part(which * _tile_bytes(part))
+                target = segment.buffer.part(which * tile_bytes(part))
                 self.repacks.append(Repack(part, segment.first_row // 2, segment.rows // TILE_ROWS // 2, target, 2))
         return Matrix(tuple(segments), 2 * half, gate.depth, self._bias(bias, 2 * half), interleaved=True)
 
@@ -128,23 +136,23 @@ class WeightLayout:
             for (part, start, count), segment in ((entry, segment) for entry in run for segment in placed):
                 first, end = max(start, segment.first_row), min(start + count, segment.first_row + segment.rows)
                 if first < end:
-                    target = segment.buffer.part((first - segment.first_row) // TILE_ROWS * _tile_bytes(part))
+                    target = segment.buffer.part((first - segment.first_row) // TILE_ROWS * tile_bytes(part))
                     self.repacks.append(Repack(part, first - start, (end - first) // TILE_ROWS, target, 1))
         return Matrix(tuple(segments), sum(counts), parts[0].depth, self._bias(bias, sum(counts)))
 
     def _segments(self, like: Rows, first_row: int, rows: int) -> list[Segment]:
-        if like.type not in FORMATS:
-            raise PumiceError(f"weights of type {like.type.upper()} are not supported")
-        tile_bytes = _tile_bytes(like)
-        most = min(self._max_allocation // tile_bytes * TILE_ROWS, MAX_SEGMENT_ROWS) // STEP_COLUMNS * STEP_COLUMNS
+        most = min(self.max_allocation // tile_bytes(like) * TILE_ROWS, MAX_SEGMENT_ROWS) // STEP_COLUMNS * STEP_COLUMNS
         most = max(most, STEP_COLUMNS)
-        self.bytes += rows // TILE_ROWS * tile_bytes
         sizes = [min(most, rows - start) for start in range(0, rows, most)]
         return [
-            Segment(like.type, first_row + index * most, size, self._allocate(size // TILE_ROWS * tile_bytes))
+            Segment(
+                like.type, first_row + index * most, size, self.allocate(like, size // TILE_ROWS * tile_bytes(like))
+            )
             for index, size in enumerate(sizes)
         ]
 
 
-def _tile_bytes(rows: Rows) -> int:
+def tile_bytes(rows: Rows) -> int:
+    if rows.type not in FORMATS:
+        raise PumiceError(f"weights of type {rows.type.upper()} are not supported")
     return tile_layout(rows.type, rows.depth)["tile_bytes"]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pumice.dispatcher.launch import Launch, Planner
-from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS, Epilogue, Inputs, Product, input_bytes
+from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS, Consumer, Epilogue, Inputs, Product, input_bytes
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.scratch import Scratch
 from pumice.gpu.commands import Argument
@@ -16,7 +16,7 @@ from pumice.gpu.memory import Buffer
 from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS, tile_layout
 from pumice.kernels.kernel import ceil_div, round_up
 
-Source = Callable[[Product], Inputs]
+Source = Callable[[Consumer], Inputs]
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,17 @@ class _PendingAdd:
     post_norm: Norm | None
 
 
+@dataclass(frozen=True)
+class Parts:
+    """An addition that lies ready in fp32: one vector for each column, or several that each have a weight."""
+
+    buffer: Buffer
+    count: int = 1
+    weights: Buffer | None = None
+    post_norm: Norm | None = None
+    replaces: bool = False  # the stream starts afresh with it
+
+
 @dataclass
 class Stream:
     """The residual stream, in fp32. Its latest addition waits to see which norm follows."""
@@ -40,6 +51,7 @@ class Stream:
     buffer: Buffer
     depth: int
     pending: _PendingAdd | None = None
+    parts: Parts | None = None
 
     @property
     def width(self) -> int:
@@ -73,7 +85,7 @@ class Ops:
         return Stream(self._prepare(x, "gathered", "f32", None, picks), x.depth)
 
     def norm(self, x: Stream, norm: Norm) -> Source:
-        def produce(consumer: Product) -> Inputs:
+        def produce(consumer: Consumer) -> Inputs:
             add = x.pending
             if add and add.product.fuses and add.product.defers_norm and not add.post_norm:
                 form = consumer.forms[0]
@@ -100,11 +112,15 @@ class Ops:
         self.settle(x)
         x.pending = _PendingAdd(product, inputs, post_norm)
 
+    def add_parts(self, x: Stream, parts: Parts) -> None:
+        self.settle(x)
+        x.parts = parts
+
     def settle(self, x: Stream) -> None:
         """Makes the stream's pending addition without a norm to follow."""
         if x.pending and x.pending.product.fuses and not x.pending.post_norm:
             self._add_fused(x, Epilogue())
-        elif x.pending:
+        elif x.pending or x.parts:
             self._prepare(x, "normed", "f16", None)
 
     def gated(self, matrix: Matrix, source: Source, activation: str = "silu") -> Source:
@@ -138,7 +154,7 @@ class Ops:
     def source(self, name: str, width: int, forms: Sequence[str], write: Callable[[str, Buffer], None]) -> Source:
         """For a producer that can write any one of `forms`. Other needs are met from fp32."""
 
-        def produce(consumer: Product) -> Inputs:
+        def produce(consumer: Consumer) -> Inputs:
             direct = len(consumer.forms) == 1 and consumer.forms[0] in forms
             form = consumer.forms[0] if direct else "f32"
             outputs = self.activations(name, form, width)
@@ -207,21 +223,23 @@ class Ops:
         }
         if norm:
             arguments |= {"norm_weights": norm.weights, "epsilon": norm.epsilon}
+        post_norm = None
         if add := x.pending:
-            product, x.pending = add.product, None
-            constants |= {
-                "splits": product.splits,
-                "biased": bool(product.matrix.bias),
-                "post_normed": bool(add.post_norm),
-            }
+            product, post_norm, x.pending = add.product, add.post_norm, None
+            constants |= {"splits": product.splits, "biased": bool(product.matrix.bias)}
             arguments |= {
                 "shares": self.shares(product, add.inputs),
                 "bias": product.matrix.bias,
                 "split_stride": product.share_floats,
             }
-            if add.post_norm:
-                arguments |= {"post_norm_weights": add.post_norm.weights, "epsilon": add.post_norm.epsilon}
-                arguments["stream_scale"] = add.post_norm.stream_scale
+        elif parts := x.parts:
+            post_norm, x.parts = parts.post_norm, None
+            constants |= {"splits": parts.count, "mixed": bool(parts.weights), "fresh": parts.replaces}
+            arguments |= {"shares": parts.buffer, "share_weights": parts.weights}
+        if post_norm:
+            constants["post_normed"] = True
+            arguments |= {"post_norm_weights": post_norm.weights, "epsilon": post_norm.epsilon}
+            arguments["stream_scale"] = post_norm.stream_scale
         variant = self.planner.row_variant("norm", self.columns, x.depth, **constants)
         self.launches.append(Launch(variant, (self.columns,), arguments, "norm" if norm else "convert"))
         return outputs

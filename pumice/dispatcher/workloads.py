@@ -208,7 +208,7 @@ def workloads_of(launches: Iterable[Launch]) -> Counter[ModelWork]:
         op = launch.variant.op
         if isinstance(op, Attention):
             found[AttentionWork((op,), launch.variant.constants["kv_heads"])] += 1
-        elif isinstance(op, MatMul):
+        elif type(op) is MatMul:
             segments += [] if launch.arguments.get("first_column") else [(op, launch.arguments["rows"])]
             if not launch.overlaps:
                 ops, rows = zip(*segments, strict=True)

@@ -21,6 +21,14 @@ def _fit_head_stage(device: DeviceFacts, op: RowOp, constants: Constants) -> int
     return _fit_rows(device, op, constants)
 
 
+def _fit_delta_rule(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
+    require(1 <= constants["tokens"] <= 8, "tokens is not in 1..8")
+    constants["workgroup"] = 2 * op.k
+    if op.n == 1:
+        constants["tokens"] = 1
+    return int(op.k * (19 * constants["tokens"] + 84) + 256)
+
+
 def _row_kernel(name: str, workgroup: int) -> Kernel:
     return Kernel(name, name, "fp32", f"{name}.comp", defaults={"workgroup": workgroup}, fit=_fit_rows)
 
@@ -32,7 +40,13 @@ ROW_KERNELS = (
     _row_kernel("norm", 256),
     _row_kernel("finish", 128),
     _row_kernel("soft_cap", 256),
+    _row_kernel("output_gate", 128),
+    Kernel("delta_rule", "delta_rule", "fp32", "delta_rule.comp", defaults={"tokens": 8}, fit=_fit_delta_rule),
+    _row_kernel("route", 128),
+    _row_kernel("bucket", 256),
     Kernel("layer_input", "layer_input", "fp32", "layer_input.comp", fit=_fit_head_stage),
+    Kernel("head_columns", "head_columns", "fp32", "head_columns.comp", defaults={"workgroup": 32}, fit=_fit_head_stage),
+    Kernel("latent_stage", "latent_stage", "fp32", "latent_stage.comp", fit=_fit_head_stage),
     Kernel("head_stage", "head_stage", "fp32", "head_stage.comp", fit=_fit_head_stage),
     Kernel("probe_fragments", "probe_fragments", "coopmat1", "probe_fragments.comp", needs=("fp16", "matrix_shapes")),
 )

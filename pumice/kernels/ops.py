@@ -1,6 +1,6 @@
 """The operations that kernels implement, by the properties that a rule may look at."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 PAGE_TOKENS = 64
@@ -14,6 +14,14 @@ class MatMul:
     n: int  # columns (tokens)
     k: int
     epilogue: str = "store"  # or "residual", "gated", "rope"
+    mixed: bool = field(default=False, kw_only=True)  # some of the m rows are of another type, and run beside these
+
+
+@dataclass(frozen=True)
+class ExpertMatMul(MatMul):
+    """`m` counts the rows of all the experts, and `n` is the columns that a busy one is expected to get."""
+
+    experts: int = 1
 
 
 @dataclass(frozen=True)
@@ -43,4 +51,4 @@ class RowOp:
     k: int  # their length
 
 
-Op = MatMul | Attention | Copy | RowOp
+Op = MatMul | ExpertMatMul | Attention | Copy | RowOp

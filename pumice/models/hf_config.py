@@ -1,11 +1,12 @@
 """Turns a Hugging Face config.json into GGUF's hyperparameter keys. To add a family, add a row to FAMILIES."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pumice.errors import PumiceError
-from pumice.models import hf_extras
+from pumice.models import hf_extras, hf_rearranged
+from pumice.models.checkpoint import StoredTensor
 from pumice.models.hf_rope import rope_keys, rope_settings
 
 Config = Mapping[str, Any]
@@ -16,9 +17,11 @@ class Family:
     architecture: str  # GGUF's name
     interleaves_qk: bool = False  # GGUF stores each head's Q and K rows so that RoPE turns adjacent pairs
     norm_offset: float = 0.0  # GGUF folds this into every norm's weight
+    transposes_experts: bool = False
     activation: str = "silu"
     defaults: Config = field(default_factory=dict)  # what transformers assumes when config.json is silent
     extra_keys: Callable[[Config, Config], Config] = lambda config, keys: {}
+    rearrange: Callable[[Iterable[StoredTensor], Config], Iterable[StoredTensor]] = lambda tensors, keys: tensors
 
 
 _GELU = "gelu_pytorch_tanh"
@@ -26,6 +29,13 @@ _GEMMA = {"num_attention_heads": 8, "num_key_value_heads": 4, "head_dim": 256, "
 _GEMMA |= {"max_position_embeddings": 131072}
 _GEMMA3 = {**_GEMMA, "vocab_size": 262208, "rope_theta": 1e6, "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _GEMMA4 = {**_GEMMA, "vocab_size": 262144, "hidden_size_per_layer_input": 256, "sliding_window": 512}
+_QWEN35 = Family(
+    "qwen35",
+    norm_offset=1.0,
+    defaults={"head_dim": 256, "partial_rotary_factor": 0.25, "intermediate_size": 12288},
+    extra_keys=hf_extras.qwen35,
+    rearrange=hf_rearranged.qwen35,
+)
 
 FAMILIES = {
     "llama": Family("llama", interleaves_qk=True),
@@ -33,10 +43,15 @@ FAMILIES = {
     "mixtral": Family("llama", interleaves_qk=True, defaults={"rope_theta": 1e6}),
     "qwen2": Family("qwen2", defaults={"use_sliding_window": False}),
     "qwen3": Family("qwen3", defaults={"use_sliding_window": False, "head_dim": 128}),
+    "qwen3_5_text": _QWEN35,
+    "qwen3_5_moe_text": replace(_QWEN35, architecture="qwen35moe"),
+    "deepseek_v2": Family("deepseek2", extra_keys=hf_extras.deepseek_v2, rearrange=hf_rearranged.deepseek2),
+    "glm4_moe_lite": Family("deepseek2", extra_keys=hf_extras.glm4_moe_lite, rearrange=hf_rearranged.deepseek2),
     "phi3": Family("phi3", defaults={"rms_norm_eps": 1e-5}, extra_keys=hf_extras.phi3),
     "ministral3": Family("mistral3", interleaves_qk=True, extra_keys=hf_extras.ministral3),
     "gemma3_text": Family("gemma3", norm_offset=1.0, activation=_GELU, defaults=_GEMMA3, extra_keys=hf_extras.gemma3),
     "gemma4_text": Family("gemma4", activation=_GELU, defaults=_GEMMA4, extra_keys=hf_extras.gemma4),
+    "gpt_oss": Family("gpt-oss", transposes_experts=True, extra_keys=hf_extras.gpt_oss),
     "qwen3_moe": Family("qwen3moe", defaults={"use_sliding_window": False, "norm_topk_prob": False}),
 }
 
@@ -52,11 +67,13 @@ _OPTIONAL_KEYS = {
     "num_local_experts": "expert_count",
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
+    "top_k_experts": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "shared_expert_intermediate_size": "expert_shared_feed_forward_length",
 }
 # Settings that change the result and that GGUF has no key for, with the only value that it can express.
-_FIXED = {"norm_topk_prob": True, "use_sliding_window": False, "rope_interleaved": False, "enable_moe_block": False}
-_WRAPPERS = ("gemma3", "gemma4", "mistral3")  # of a text model and a vision model
+_FIXED = {"norm_topk_prob": True, "use_sliding_window": False, "rope_interleaved": False}
+_WRAPPERS = ("gemma3", "gemma4", "mistral3", "qwen3_5", "qwen3_5_moe")  # of a text model and a vision model
 _MAX_COUNT = 1 << 24
 
 
@@ -79,7 +96,7 @@ def hyperparameters(family: Family, config: Config) -> dict[str, Any]:
     """GGUF's keys, without the architecture's name in front."""
     config = {**family.defaults, **config}
     for key, value in {**_FIXED, "hidden_act": family.activation, "hidden_activation": family.activation}.items():
-        if config.get(key) not in (None, value):
+        if config.get(key) not in (None, value) and (key, family.architecture) != ("norm_topk_prob", "deepseek2"):
             raise PumiceError(f"config.json: {key} = {config[key]!r} is not supported")
     values: dict[str, Any] = {name: _count(config, key) for key, name in _REQUIRED_KEYS.items()}
     values |= {name: _count(config, key) for key, name in _OPTIONAL_KEYS.items() if config.get(key)}
@@ -88,8 +105,11 @@ def hyperparameters(family: Family, config: Config) -> dict[str, Any]:
     values["attention.head_count_kv"] = _count(config, "num_key_value_heads", heads)
     values["attention.key_length"] = values["attention.value_length"] = head_size
     values["attention.layer_norm_rms_epsilon"] = float(config.get("rms_norm_eps", 1e-6))
-    values |= rope_keys(rope_settings(config), values["context_length"], head_size)
-    if values["rope.dimension_count"] != head_size and family.architecture != "phi3":
+    rope = rope_settings(config)
+    if rope["rope_type"] == "yarn" and (truncate := rope.get("truncate", True)) == (family.architecture == "gpt-oss"):
+        raise PumiceError(f"config.json: the RoPE setting truncate = {truncate} is not supported")
+    values |= rope_keys(rope, values["context_length"], head_size)
+    if values["rope.dimension_count"] != head_size and not family.architecture.startswith(("phi3", "qwen35")):
         raise PumiceError("config.json: a partial_rotary_factor other than 1 is not supported")
     values |= family.extra_keys(config, values)
     windowed = config.get("sliding_window") and config.get("use_sliding_window", True)

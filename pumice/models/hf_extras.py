@@ -21,6 +21,71 @@ def ministral3(config: Keys, keys: Keys) -> Keys:
     }
 
 
+def gpt_oss(config: Keys, keys: Keys) -> Keys:
+    alternating = (["sliding_attention", "full_attention"] * keys["block_count"])[: keys["block_count"]]
+    for key, usual in {"swiglu_limit": 7, "swiglu_alpha": 1.702, "layer_types": alternating}.items():
+        if config.get(key) not in (None, usual):
+            raise PumiceError(f"config.json: {key} = {config[key]!r:.60} is not supported")
+    hidden = keys["feed_forward_length"]
+    return {"attention.sliding_window": config["sliding_window"], "expert_feed_forward_length": hidden}
+
+
+def qwen35(config: Keys, keys: Keys) -> Keys:
+    kinds, size = config.get("layer_types") or [], config["linear_key_head_dim"]
+    period = kinds.index("full_attention") + 1 if kinds else config.get("full_attention_interval", 4)
+    if any((kind == "full_attention") == bool(number % period) for number, kind in enumerate(kinds, 1)):
+        raise PumiceError("config.json: layer_types without a regular pattern are not supported")
+    if config["linear_value_head_dim"] != size:
+        raise PumiceError("config.json: a linear_value_head_dim other than linear_key_head_dim is not supported")
+    return {
+        "full_attention_interval": period,
+        "rope.dimension_sections": [*rope_settings(config).get("mrope_section", (11, 11, 10)), 0],
+        "ssm.conv_kernel": config["linear_conv_kernel_dim"],
+        "ssm.state_size": size,
+        "ssm.group_count": config["linear_num_key_heads"],
+        "ssm.time_step_rank": config["linear_num_value_heads"],
+        "ssm.inner_size": config["linear_num_value_heads"] * size,
+    }
+
+
+def glm4_moe_lite(config: Keys, keys: Keys) -> Keys:
+    kinds = config.get("mlp_layer_types") or ["dense"] * config.get("first_k_dense_replace", 1)
+    if kinds != sorted(kinds) or not config.get("rope_interleave", True):
+        raise PumiceError("config.json: dense layers after sparse ones, or rope_interleave = False, are not supported")
+    routing = {"expert_gating_func": 2, "expert_weights_norm": config.get("norm_topk_prob", True)}
+    return {**_latent(config), **routing, "leading_dense_block_count": kinds.count("dense")}
+
+
+def deepseek_v2(config: Keys, keys: Keys) -> Keys:
+    if config.get("norm_topk_prob") or config.get("scoring_func", "softmax") != "softmax":
+        raise PumiceError("config.json: norm_topk_prob, or a scoring_func other than softmax, is not supported")
+    return {**_latent(config), "leading_dense_block_count": config.get("first_k_dense_replace", 0)}
+
+
+def _latent(config: Keys) -> dict[str, Any]:
+    rope, rank, turning = rope_settings(config), config["kv_lora_rank"], config["qk_rope_head_dim"]
+    keys = {
+        "attention.head_count_kv": 1,
+        "attention.q_lora_rank": config["q_lora_rank"] or 0,
+        "attention.kv_lora_rank": rank,
+        "attention.key_length": rank + turning,
+        "attention.value_length": rank,
+        "attention.key_length_mla": config["qk_nope_head_dim"] + turning,
+        "attention.value_length_mla": config["v_head_dim"],
+        "rope.dimension_count": turning,
+        "expert_count": config["n_routed_experts"],
+        "expert_shared_count": config["n_shared_experts"] or 0,
+        "expert_weights_scale": float(config["routed_scaling_factor"]),
+        "expert_group_count": config.get("n_group") or 1,
+        "expert_group_used_count": config.get("topk_group") or 1,
+    }
+    if rope["rope_type"] == "yarn":
+        if not rope.get("mscale") or rope["mscale"] != rope.get("mscale_all_dim") or rope.get("attention_factor"):
+            raise PumiceError("config.json: YaRN is supported only with an mscale equal to mscale_all_dim")
+        keys |= {"rope.scaling.attn_factor": 1.0, "rope.scaling.yarn_log_multiplier": 0.1 * rope["mscale"]}
+    return keys
+
+
 def gemma3(config: Keys, keys: Keys) -> Keys:
     return {**_gemma(config), "attention.scale": config["query_pre_attn_scalar"] ** -0.5}
 

@@ -63,8 +63,6 @@ def rope_tensors(rope: Mapping[str, Any], size: int) -> dict[str, NDArray[np.flo
 
 
 def _yarn_keys(rope: Mapping[str, Any]) -> dict[str, float]:
-    if not rope.get("truncate", True):
-        raise PumiceError("config.json: the RoPE setting truncate = False is not supported")
     keys = {f"yarn_{key}": rope[key] for key in ("beta_fast", "beta_slow") if rope.get(key)}
     sharpening = 0.1 * math.log(max(rope["factor"], 1))
     if rope.get("attention_factor"):

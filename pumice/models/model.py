@@ -42,9 +42,11 @@ class Model:
     head: Matrix
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
+    most_tokens: int = 65535  # in one step
     blocks: list[Block] = field(default_factory=list)
     caches: list[Heads] = field(default_factory=list)
     ropes: list[Rope] = field(default_factory=list)
+    states: list[int] = field(default_factory=list)  # the bytes of a cell, for each recurrent layer
 
     @staticmethod
     def begin(reader: Reader) -> "Model":

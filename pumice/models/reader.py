@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -77,6 +78,9 @@ class Reader:
     def has(self, name: str) -> bool:
         return name in self._checkpoint.tensors
 
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self._checkpoint.tensors[name].shape
+
     def skip(self, prefix: str) -> None:
         """Marks tensors that the result does not depend on."""
         self._unread_tensors = {name for name in self._unread_tensors if not name.startswith(prefix)}
@@ -95,7 +99,12 @@ class Reader:
 
     def rows(self, name: str, count: int, depth: int) -> Rows:
         tensor = self.tensor(f"{name}.weight", count, depth)
-        return Rows(tensor.type.name.lower(), tensor.shape[0], depth, tensor.read_into)
+        return Rows(tensor.type.name.lower(), tensor.shape[0], depth, tensor.read_into, name=tensor.name)
+
+    def stack(self, name: str, matrices: int, count: int, depth: int) -> Rows:
+        """The rows of several matrices of one shape, one after another."""
+        tensor = self.tensor(f"{name}.weight", matrices, count, depth)
+        return Rows(tensor.type.name.lower(), matrices * count, depth, tensor.read_into, name=tensor.name)
 
     def parts(self, name: str, counts: Sequence[int], depth: int) -> list[Rows]:
         """Matrices that the file keeps one after another in one tensor."""
@@ -106,6 +115,20 @@ class Reader:
             return replace(whole, count=count, read_into=lambda view, at: tensor.read_into(view, start + at))
 
         return [part(sum(counts[:index]), count) for index, count in enumerate(counts)]
+
+    def alternating(self, name: str, run: int, count: int, depth: int) -> list[Rows]:
+        """Two matrices of `count` rows that take turns in one tensor, `run` rows at a time."""
+        tensor, whole = self.tensor(f"{name}.weight", 2 * count, depth), self.rows(name, 2 * count, depth)
+        run_bytes = run * tensor.row_bytes
+
+        def read_into(which: int, view: memoryview, offset: int) -> None:
+            while view:
+                turn, within = divmod(offset, run_bytes)
+                size = min(len(view), run_bytes - within)
+                tensor.read_into(view[:size], (2 * turn + which) * run_bytes + within)
+                view, offset = view[size:], offset + size
+
+        return [replace(whole, count=count, read_into=partial(read_into, which)) for which in range(2)]
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         tensor = self.tensor(name, *shape)

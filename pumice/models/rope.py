@@ -24,7 +24,10 @@ class Rope:
         return self.long_table if self.long_table and context > self.short_context else self.table
 
 
-def load_rope(reader: Reader, head_size: int, split_halves: bool) -> Rope:
+def load_rope(
+    reader: Reader, head_size: int, split_halves: bool, exact_ramp: bool = False, sharpened: bool = True
+) -> Rope:
+    """Unless `sharpened`, YaRN leaves the magnitude to the architecture."""
     size, base, frequencies = _unscaled(reader, head_size, "")
     if reader.has("rope_freqs.weight"):
         frequencies /= _divisors(reader, "rope_freqs", size)
@@ -34,10 +37,10 @@ def load_rope(reader: Reader, head_size: int, split_halves: bool) -> Rope:
     if scaling == "linear":
         frequencies /= factor
     elif scaling == "yarn":
-        stretched = _yarn_ramp(reader, size, base)
+        stretched = _yarn_ramp(reader, size, base, exact_ramp)
         frequencies *= 1 - stretched + stretched / factor
         reader.expect("rope.scaling.yarn_ext_factor", 1.0)
-        sharpening = 0.1 * math.log(max(factor, 1))
+        sharpening = 0.1 * math.log(max(factor, 1)) * sharpened
         magnitude *= (1 + sharpening) / (1 + sharpening * reader.number("rope.scaling.yarn_log_multiplier", 0.0))
     elif scaling not in ("none", "longrope"):
         raise reader.fault(f"RoPE scaling of type {str(scaling)[:40]!r} is not supported")
@@ -87,13 +90,15 @@ def _divisors(reader: Reader, name: str, size: int) -> NDArray[np.float32]:
     return values
 
 
-def _yarn_ramp(reader: Reader, size: int, base: float) -> NDArray[np.float64]:
+def _yarn_ramp(reader: Reader, size: int, base: float, exact: bool) -> NDArray[np.float64]:
     """Per pair, from 0 where it turns often within the original context to 1 where it hardly does."""
     original = original_context(reader)
 
     def pair_turning(times: float) -> float:
         return size * math.log(original / (times * 2 * math.pi)) / (2 * math.log(base))
 
-    first = max(0, math.floor(pair_turning(reader.number("rope.scaling.yarn_beta_fast", 32.0) or 32.0)))
-    last = min(size - 1, math.ceil(pair_turning(reader.number("rope.scaling.yarn_beta_slow", 1.0) or 1.0)))
+    first = max(0, pair_turning(reader.number("rope.scaling.yarn_beta_fast", 32.0) or 32.0))
+    last = min(size - 1, pair_turning(reader.number("rope.scaling.yarn_beta_slow", 1.0) or 1.0))
+    if not exact:
+        first, last = math.floor(first), math.ceil(last)
     return np.asarray(np.clip((np.arange(size // 2) - first) / max(last - first, 0.001), 0, 1))

@@ -19,6 +19,7 @@ from pumice.errors import PumiceError
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 from pumice.models.files import check_model_file, read_file_into, read_json
 from pumice.models.hf_config import Family, family_of, hyperparameters, text_config
+from pumice.models.hf_experts import with_usual_experts
 from pumice.models.hf_rope import rope_settings, rope_tensors
 from pumice.models.hf_vocabulary import text_metadata
 
@@ -26,8 +27,8 @@ QUANTISE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 _MIXTRAL_EXPERTS = re.compile(r"model\.(layers\.\d+)\.block_sparse_moe\.experts")  # the name map lacks this spelling
-_NOT_TEXT = re.compile(r"(model\.)?(vision_tower|audio_tower|multi_modal_projector|embed_vision|embed_audio)\.")
-_SUFFIXES = (".weight", ".bias")
+_NOT_TEXT = re.compile(r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\.")
+_SUFFIXES = (".weight", ".bias", ".scale")
 _SLICE_VALUES = 1 << 18  # converted at a time: small enough to stay in cache
 
 
@@ -53,8 +54,13 @@ def _open(folder: Path, target: Type | None) -> Checkpoint:
     metadata = {"general.architecture": family.architecture, "general.name": name}
     metadata |= {f"{family.architecture}.{key}": value for key, value in sizes.items()}
     metadata |= text_metadata(folder, config, sizes["vocab_size"])
-    stored = _in_gguf_names(list(_stored_tensors(folder)), family, sizes["block_count"])
-    tensors = {tensor.name: _converted(tensor, family, sizes, target) for tensor in stored}
+    usual = [
+        each for tensor in _stored_tensors(folder) for each in with_usual_experts(tensor, family.transposes_experts)
+    ]
+    if config.get("num_nextn_predict_layers"):  # those follow the others, and only guess at later tokens
+        usual = [each for each in usual if not each.name.startswith(f"model.layers.{sizes['block_count']}.")]
+    stored = _in_gguf_names(usual, family, sizes["block_count"])
+    tensors = {tensor.name: _converted(tensor, family, sizes, target) for tensor in family.rearrange(stored, sizes)}
     for key, factors in rope_tensors(rope_settings(config), sizes["rope.dimension_count"]).items():
         tensors[key] = StoredTensor(key, factors.shape, Type.F32, partial(_read_memory, factors.tobytes()))
     if "output.weight" not in tensors and not config.get("tie_word_embeddings", False):
@@ -91,6 +97,7 @@ def _stored_tensors(folder: Path) -> Iterator[StoredTensor]:
                 raise PumiceError(f"{path}: tensor {name!r} has the type {entry['dtype']}, which is not supported")
             read = partial(read_file_into, path, data_start + entry["data_offsets"][0])
             name = name.replace("language_model.", "").replace(".layer_scalar", ".layer_scalar.weight")
+            name = name.replace(".dt_bias", ".dt_proj.bias").replace("correction_bias", "correction.bias")
             yield StoredTensor(name, tuple(entry["shape"]), Type[entry["dtype"]], read)
 
 
@@ -132,7 +139,7 @@ def _read_stack(parts: list[StoredTensor], view: memoryview, offset: int) -> Non
 def _converted(source: StoredTensor, family: Family, sizes: dict[str, Any], target: Type | None) -> StoredTensor:
     kind = _type_for(source, target)
     is_interleaved = family.interleaves_qk and re.search(r"\.attn_[qk]\.", source.name) is not None
-    offset = family.norm_offset if source.name.endswith("norm.weight") else 0.0
+    offset = family.norm_offset if re.search(r"(?<!ssm_)norm\.weight$", source.name) else 0.0
     if kind == source.type and not is_interleaved and not offset:
         return source
     head_size = sizes["attention.key_length"] if is_interleaved else 0
@@ -142,7 +149,7 @@ def _converted(source: StoredTensor, family: Family, sizes: dict[str, Any], targ
 
 
 def _type_for(source: StoredTensor, target: Type | None) -> Type:
-    if len(source.shape) == 1 or "ffn_gate_inp" in source.name:
+    if len(source.shape) == 1 or re.search(r"ffn_gate_inp|ssm_conv1d|\.bias$", source.name):
         return Type.F32
     if target is None or source.shape[-1] % gguf.GGML_QUANT_SIZES[target][0]:
         return source.type

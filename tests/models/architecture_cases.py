@@ -1,14 +1,19 @@
 """Small transformers models with random weights. A row of CASES puts an architecture under test_architectures.py."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 import transformers
+from expert_cases import as_mxfp4, loud_experts, mxfp4_experts, steady_routing
+from gguf import GGMLQuantizationType
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from pumice.models.checkpoint import Checkpoint
+from pumice.dispatcher.matrices import Rows
+from pumice.models.checkpoint import Checkpoint, StoredTensor
 from pumice.models.gguf_writer import write_gguf
 from pumice.models.sources import open_checkpoint
 
@@ -80,6 +85,43 @@ def with_nextn_block(checkpoint):
     return Checkpoint(checkpoint.name, metadata, tensors)
 
 
+def long_memory(model):
+    """DeltaNet heads forget within a token, or only after hundreds. Its other norms add the one themselves."""
+    for name, values in model.state_dict().items():
+        if name.endswith("A_log"):
+            values.uniform_(-6, 1)
+        elif name.endswith("norm.weight") and "linear_attn" not in name:
+            values -= 1
+
+
+QWEN35 = rope("default", partial_rotary_factor=0.25) | {
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 8,
+    "linear_num_value_heads": 16,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+def as_older_deepseek(checkpoint):
+    """Older files have one tensor that expands the latent, and describe the heads in the usual keys."""
+
+    def values(name):
+        stored = np.empty(checkpoint.tensors[name].shape, np.float16)
+        checkpoint.tensors[name].read_into(stored.data.cast("B"), 0)
+        return stored
+
+    tensors = {name: each for name, each in checkpoint.tensors.items() if not re.search("attn_[kv]_b", name)}
+    for layer in ("blk.0", "blk.1"):
+        both = np.concatenate([values(f"{layer}.attn_k_b.weight").swapaxes(1, 2), values(f"{layer}.attn_v_b.weight")], 1)
+        name, rows = f"{layer}.attn_kv_b.weight", both.reshape(-1, both.shape[-1])
+        tensors[name] = StoredTensor(name, rows.shape, GGMLQuantizationType.F16, Rows.of(rows, "f16", 0).read_into)
+    metadata = {**checkpoint.metadata, "deepseek2.attention.head_count_kv": 2}
+    for key in ("deepseek2.attention.key_length", "deepseek2.attention.value_length"):
+        metadata[key] = metadata.pop(f"{key}_mla")
+    return Checkpoint(checkpoint.name, metadata, tensors)
+
+
+LATENT = {"num_key_value_heads": 2, "kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128}
+LATENT |= {"v_head_dim": 64, "n_routed_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
 ORIGINAL = {"original_max_position_embeddings": WINDOW}
 LONG_ROPE = rope(
     "longrope",
@@ -95,11 +137,59 @@ GEMMA4 = {
     "vocab_size_per_layer_input": VOCABULARY,
     "final_logit_softcapping": 5.0,
 }
+GPT_OSS = {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 96, "sliding_window": WINDOW}
+GPT_OSS_YARN = {"factor": 4.0, "original_max_position_embeddings": 128, "truncate": False}
 CASES = {
+    "qwen3moe": Case(
+        "qwen3_moe",
+        {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 128, "norm_topk_prob": True},
+        loud_experts,
+    ),
+    "mixtral": Case("mixtral", {"num_local_experts": 4, "intermediate_size": 128}, loud_experts),
+    # Its YaRN ramp runs from one whole pair to another, so that llama.cpp's rounding changes nothing.
+    "gpt-oss": Case(
+        "gpt_oss",
+        GPT_OSS | rope("yarn", rope_theta=(128 / math.tau) ** (32 / 14.9999), **GPT_OSS_YARN),
+        mxfp4_experts,
+        as_mxfp4,
+    ),
+    "gpt-oss-ramp": Case(
+        "gpt_oss",
+        GPT_OSS | rope("yarn", beta_fast=14.0, beta_slow=6.2, **GPT_OSS_YARN),
+        mxfp4_experts,
+        as_mxfp4,
+        unlike_llama_cpp="it rounds the ends of YaRN's ramp, which gpt-oss does not",
+    ),
+    "gemma4-moe": Case(
+        "gemma4_text",
+        GEMMA4
+        | {"global_head_dim": 128, "hidden_size_per_layer_input": 0, "enable_moe_block": True}
+        | {"num_experts": 16, "top_k_experts": 4, "moe_intermediate_size": 128},
+        loud_experts,
+    ),
     "llama": Case("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "qwen2": Case("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "qwen3": Case("qwen3", {"tie_word_embeddings": True}),
     "qwen3-nextn": Case("qwen3", convert=with_nextn_block, unlike_llama_cpp="its qwen3 has no nextn blocks"),
+    "qwen35": Case("qwen3_5_text", QWEN35, long_memory),
+    "qwen35moe": Case(
+        "qwen3_5_moe_text",
+        QWEN35
+        | {"num_experts": 16, "num_experts_per_tok": 4}
+        | {"moe_intermediate_size": 128, "shared_expert_intermediate_size": 256},
+        lambda model: (long_memory(model), loud_experts(model)),
+    ),
+    # As GLM-4.7-Flash: queries with a latent of their own, and a sigmoid router with a bias.
+    "deepseek2-glm": Case("glm4_moe_lite", LATENT | {"q_lora_rank": 64}, steady_routing),
+    # As DeepSeek-V2-Lite.
+    "deepseek2-lite": Case(
+        "deepseek_v2",
+        LATENT
+        | {"q_lora_rank": None, "first_k_dense_replace": 1}
+        | rope("yarn", factor=4.0, original_max_position_embeddings=128, mscale=0.707, mscale_all_dim=0.707),
+        steady_routing,
+        as_older_deepseek,
+    ),
     "phi3-long": Case("phi3", LONG_ROPE | ORIGINAL),
     "phi3-window": Case(
         "phi3",

@@ -103,7 +103,7 @@ def test_sequences_in_a_batch(subject):
 
 
 def test_prefix_reuse(subject):
-    (first,) = subject.check(ask(text(70, 4), 6))
+    (first,) = subject.check(ask(text(70, 4), 6, boundaries=(40,)))
     for prompt in (first.prompt + first.tokens + text(5, 5), first.prompt[:50] + text(9, 6)):
         (answer,) = subject.check(ask(prompt, 4))
         assert answer.usage.cached_tokens > 0
@@ -142,7 +142,9 @@ def test_llama_cpp_reads_the_file_alike(subject, tmp_path):
         pytest.skip(f"llama.cpp differs: {subject.case.unlike_llama_cpp}")
     # Its CPU kernels narrow activations to the weights' type, which the loud ones would overflow.
     wide, results = tmp_path / "f32.gguf", tmp_path / "results.gguf"
-    subprocess.run(["llama-quantize", subject.path, wide, "F32", "1"], check=True, capture_output=True)
+    subprocess.run(
+        ["llama-quantize", "--allow-requantize", subject.path, wide, "F32", "1"], check=True, capture_output=True
+    )
     prompt = "".join(random.Random(0).choices("cdefghijklmnopqrstuvwxyz0123456789", k=100))
     options = ["-c", "256", "-t", "1", "-dev", "none", "-fa", "off", "-fit", "off"]
     subprocess.run(["llama-results", "-m", wide, "-p", prompt, "-o", results, *options], check=True)

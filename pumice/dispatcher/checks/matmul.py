@@ -48,8 +48,7 @@ class EpilogueTrial:
             return self._heads.error(expected, first_column, allowed)
         compared = []
         if self.kind == "gated":
-            gate, up = expected.reshape(columns, -1, 2, TILE_ROWS).transpose(2, 0, 1, 3).reshape(2, columns, -1)
-            expected = reference.activate(gate, ACTIVATIONS[trial.constants["activation"]]) * up
+            expected = reference.gate_tiles(expected, ACTIVATIONS[trial.constants["activation"]])
             allowed *= 2  # both factors err
         if self.kind == "residual":
             expected = expected + self._residual
@@ -135,9 +134,11 @@ def check_norm(dispatcher: "Dispatcher", launch: Launch) -> float:
         width, picks = constants["width"], np.array([2, 0, 1] if constants["gathered"] else [0, 1, 2])
         stream, shares = 1000 * trial.random(columns, width), trial.random(constants.get("splits", 0), columns, width)
         bias, post_weights, weights = trial.random(3, width)
+        mixed, share_weights = constants.get("mixed"), trial.rng.random((len(shares), columns, 1))
         arguments: dict[str, Argument] = {
             "source": trial.put(stream),
-            "shares": trial.put(1000 * shares),
+            "shares": trial.put(1000 * (shares.swapaxes(0, 1) if mixed else shares)),
+            "share_weights": trial.put(share_weights.swapaxes(0, 1)),
             "bias": trial.put(1000 * bias),
             "post_norm_weights": trial.put(1000 * post_weights),
             "norm_weights": trial.put(weights),
@@ -149,6 +150,7 @@ def check_norm(dispatcher: "Dispatcher", launch: Launch) -> float:
             "epsilon": EPSILON,
         }
         trial.run((columns,), arguments)
+        shares, stream = shares * share_weights if mixed else shares, stream * (not constants.get("fresh"))
         addend = 1000 * (shares.sum(0) + bias * constants.get("biased", False))
         stream = stream + (
             reference.rms_norm(addend, EPSILON) * 1000 * post_weights if constants.get("post_normed") else addend

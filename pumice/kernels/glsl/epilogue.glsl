@@ -7,7 +7,7 @@ const uint RESIDUAL = 1;  // added to the residual stream
 const uint GATED = 2;     // tiles alternate gate and up; activation(gate) * up is the next matmul's input
 const uint ROPE = 3;      // rows are queries, keys and values: rotate the first two and cache the last two
 
-const uint SILU = 0, GELU = 1;
+const uint SILU = 0, GELU = 1, CLAMPED = 2;
 
 layout(constant_id = 50) const uint EPILOGUE = STORE;
 layout(constant_id = 51) const uint ACTIVATION = SILU;
@@ -32,7 +32,10 @@ layout(push_constant) uniform Arguments {
     uint split_stride;  // in floats, between the splits' shares
     uint splits;
     float inverse_depth, epsilon;
+    uint expert_range;  // of these weights: the first expert, and their count times 65,536
 };
+
+#include "buckets.glsl"
 
 // What an epilogue reads besides the sums. A short kernel loads it first, since it comes from cold memory.
 struct Extras {
@@ -42,8 +45,9 @@ struct Extras {
 
 Extras load_extras(uint row, uint column) {
     Extras extras;
-    if (BIASED) extras.bias = bias.at[row / 2];
-    if (BIASED && EPILOGUE == GATED) extras.up_bias = bias.at[row / 2 + 8];
+    if (BIASED) extras.bias = bias.at[bias_row(row) / 2];
+    if (BIASED && EPILOGUE == GATED) extras.up_bias = bias.at[bias_row(row) / 2 + 8];
+    if (BUCKETED) extras.place = places.at[column];
     if (EPILOGUE == RESIDUAL) extras.residual = residual.at[(column * output_width + row) / 2];
     if (STARTS_NORM) extras.norm_weights = norm_weights.at[row / 2];
     if (EPILOGUE == ROPE) {
@@ -59,6 +63,11 @@ vec2 activated(vec2 gate) {
     return gate / (1 + exp(min(-slope, 80)));
 }
 
+vec2 gated(vec2 gate, vec2 up) {
+    if (ACTIVATION == CLAMPED) return activated(1.702 * min(gate, 7)) / 1.702 * (clamp(up, -7, 7) + 1);
+    return activated(gate) * up;
+}
+
 void store_head_pair(uint row, uint column, vec2 pair, Extras extras) {
     const uint halves = packHalf2x16(row < QUERY_WIDTH + KV_WIDTH ? rotated(pair, extras.rotation) : pair);
     const uint cached = cache_index(16, extras.place, (row - QUERY_WIDTH) / HEAD_SIZE % KV_HEADS, row % HEAD_SIZE);
@@ -72,7 +81,7 @@ void store_head_pair(uint row, uint column, vec2 pair, Extras extras) {
 vec2 finish_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
     if (BIASED) sums += extras.bias;
     const uint at = (column * output_width + row) / 2;
-    if (EPILOGUE == GATED) return activated(sums) * (BIASED ? up + extras.up_bias : up);
+    if (EPILOGUE == GATED) return gated(sums, BIASED ? up + extras.up_bias : up);
     if (EPILOGUE == RESIDUAL) residual.at[at] = sums += extras.residual;
     if (EPILOGUE == STORE) Pairs(outputs).at[gl_WorkGroupID.z * (split_stride / 2) + at] = sums;
     if (EPILOGUE == ROPE) store_head_pair(row, column, sums, extras);
@@ -86,9 +95,9 @@ uint output_row(uint row) { return EPILOGUE == GATED ? row / 32 * 16 + row % 16 
 // The whole epilogue, for kernels that hold their sums in registers: float outputs, no deferred norm.
 // `row` and `column` count within the dispatch, and may lie past its edges.
 void emit_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
-    if (row >= rows || column >= columns) return;
+    if (row >= rows || column >= columns || is_padding(extras.place)) return;
     row += first_row;
-    column += first_column;
+    column = target_column(first_column + column, extras.place);
     const vec2 result = finish_pair(row, column, sums, up, extras);
     if (EPILOGUE == GATED) store_pair(outputs, output_width, column, output_row(row), result);
 }

@@ -91,6 +91,7 @@ void emit_piece(uint piece_row, uint piece_column) {
 }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
     UNROLL(i, DOWN * ACROSS) sums[i] = Sums(0);
     multiply_split(BUFFERS);
     barrier();

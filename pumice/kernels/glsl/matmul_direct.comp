@@ -30,6 +30,7 @@ void multiply_cells(uint step, uint group) {
 }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
     begin_weights(weights);
     UNROLL(i, TILES_PER_OUTPUT * TILE_COLUMNS) sums[i] = vec2(0);
     const uvec2 steps = split_steps(STEPS, 1);

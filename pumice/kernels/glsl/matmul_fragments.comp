@@ -22,11 +22,12 @@ shared uvec4 staged[2 * STAGE_CHUNKS];  // [stage % 2][octet][step][side][lane]
 
 Cell cells[AHEAD * TILES], next_cells[AHEAD * TILES];
 uvec4 next_inputs[THREAD_CHUNKS];
+uint scattered_chunks[THREAD_CHUNKS];  // where a bucket's inputs lie in the first stage
 vec4 sums[TILES * OCTETS];
 
 uint first_tile() { return (gl_WorkGroupID.y * ROW_SUBGROUPS + THREAD / 32 % ROW_SUBGROUPS) * TILES; }
 uint first_octet() { return THREAD / 32 / ROW_SUBGROUPS * OCTETS; }
-uint own_tile(uint tile) { return min(first_tile() + tile, rows / 16 - 1); }
+uint own_tile(uint tile) { return expert_tile(min(first_tile() + tile, rows / 16 - 1)); }
 bool stages_chunk(uint i) { return STAGE_CHUNKS % WORKGROUP == 0 || i * WORKGROUP + THREAD < STAGE_CHUNKS; }
 
 // Columns past the batch are read like any others, since buffers are padded to whole tiles, and never stored.
@@ -37,7 +38,8 @@ void load_stage(uint first_step) {
     UNROLL(i, THREAD_CHUNKS) {
         const uint chunk = i * WORKGROUP + THREAD;
         const uint column = first_column + gl_WorkGroupID.x * TILE_COLUMNS + chunk / (64 * AHEAD) * 8;
-        if (stages_chunk(i)) next_inputs[i] = inputs.at[(column / 8 * STEPS + first_step) * 64 + chunk % (64 * AHEAD)];
+        const uint at = BUCKETED ? scattered_chunks[i] + first_step * 64 : (column / 8 * STEPS + first_step) * 64 + chunk % (64 * AHEAD);
+        if (stages_chunk(i)) next_inputs[i] = inputs.at[at];
     }
 }
 
@@ -92,6 +94,12 @@ void emit_sums() {
 }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
+    if (BUCKETED) UNROLL(i, THREAD_CHUNKS) {
+        const uint chunk = min(i * WORKGROUP + THREAD, STAGE_CHUNKS - 1);
+        const uint column = source_column(gl_WorkGroupID.x * TILE_COLUMNS + chunk / (64 * AHEAD) * 8 + chunk / 4 % 8);
+        scattered_chunks[i] = half_chunk_index(STEPS, column, 0) + chunk % (64 * AHEAD) / 32 * 32 + chunk % 4;
+    }
     const uvec2 steps = split_steps(STEPS, AHEAD);
     UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
     load_stage(min(steps.x, STEPS - AHEAD));

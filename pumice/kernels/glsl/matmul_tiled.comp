@@ -70,6 +70,7 @@ vec2 pair_of(uint tile, uint column) {
 vec2 own_gains(uint tile) { return load_gains(weights, weight_tile(own_tile(tile)), own_pair() * 4) * sum_unit(); }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
     UNROLL(i, THREAD_ROWS * THREAD_COLUMNS) sums[i] = 0;
     multiply_split(1);
     [[unroll]] for (uint tile = 0; tile < THREAD_TILES; tile += TILES_PER_OUTPUT) {

@@ -48,6 +48,7 @@ void multiply_step(uint slot, uint turn) {
 }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.y * TILE_COLUMNS)) return;
     const uint lane = THREAD % 32;
     UNROLL(slot, AHEAD) load_step(slot, slot);
     vec2 gains[TILES];

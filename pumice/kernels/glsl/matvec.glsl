@@ -17,8 +17,10 @@ shared float partial_squares[ENDS_NORM ? TILE_COLUMNS * SQUARE_PARTS : 1];
 shared float pair_squares[STARTS_NORM ? WORKGROUP : 1];
 
 // Tiles, steps and columns past the edges repeat the last one, so that every load is in bounds.
-uint own_tile(uint tile) { return min(gl_WorkGroupID.x * TILES + tile, rows / 16 - 1); }
-uint own_column(uint column) { return first_column + min(gl_WorkGroupID.y * TILE_COLUMNS + column, columns - 1); }
+uint row_tile(uint tile) { return min(gl_WorkGroupID.x * TILES + tile, rows / 16 - 1); }
+uint own_tile(uint tile) { return expert_tile(row_tile(tile)); }
+uint batch_column(uint column) { return first_column + min(gl_WorkGroupID.y * TILE_COLUMNS + (BUCKETED ? min(column, TILE_COLUMNS - 1) : column), columns - 1); }
+uint own_column(uint column) { return source_column(batch_column(column)); }
 uint unclamped_step(uint turn) { return THREAD / 32 * TEAM_STEPS + turn; }
 uint own_step(uint turn) { return RAGGED ? min(unclamped_step(turn), STEPS - 1) : unclamped_step(turn); }
 bool counts(uint turn) { return !RAGGED || (turn < TEAM_STEPS && unclamped_step(turn) < STEPS); }
@@ -29,7 +31,7 @@ uint partial_index(uint part, uint column, uint tile, uint pair) {
 
 // Results are numbered by column, then by pair of output rows.
 uint result_tile(uint result) { return result % OUTPUT_PAIRS / 8 * TILES_PER_OUTPUT; }
-uint result_row(uint result) { return first_row + own_tile(result_tile(result)) * 16 + result % 8 * 2; }
+uint result_row(uint result) { return first_row + row_tile(result_tile(result)) * 16 + result % 8 * 2; }
 
 // Call between issuing the first weight loads and using them: these loads then cost no time.
 Extras begin_epilogue() {
@@ -46,7 +48,7 @@ Extras begin_epilogue() {
         }
     }
     const uint result = min(THREAD, TILE_COLUMNS * OUTPUT_PAIRS - 1);
-    return load_extras(result_row(result), own_column(result / OUTPUT_PAIRS));
+    return load_extras(result_row(result), batch_column(result / OUTPUT_PAIRS));
 }
 
 vec2 total(uint column, uint tile, uint pair) {
@@ -73,12 +75,13 @@ void end_epilogue(Extras extras) {
     barrier();
     UNROLL(round, CEIL_DIV(TILE_COLUMNS * OUTPUT_PAIRS, WORKGROUP)) {
         const uint result = round * WORKGROUP + THREAD, local_column = result / OUTPUT_PAIRS, tile = result_tile(result);
-        const uint row = result_row(result), column = own_column(local_column);
+        const uint word = !BUCKETED ? 0 : round == 0 ? extras.place : places.at[batch_column(local_column)];
+        const uint row = result_row(result), column = target_column(batch_column(local_column), word);
         const bool valid = local_column < TILE_COLUMNS && gl_WorkGroupID.y * TILE_COLUMNS + local_column < columns
-                        && (gl_WorkGroupID.x * TILES + tile) * 16 < rows;
+                        && (gl_WorkGroupID.x * TILES + tile) * 16 < rows && !is_padding(word);
         vec2 pair = vec2(0);
         if (valid) {
-            if (round > 0) extras = load_extras(row, column);
+            if (round > 0) extras = load_extras(row, batch_column(local_column));
             const vec2 up = EPILOGUE == GATED ? total(local_column, tile + 1, result % 8) : vec2(0);
             pair = finish_pair(row, column, total(local_column, tile, result % 8), up, extras);
         }

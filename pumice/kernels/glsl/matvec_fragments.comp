@@ -44,6 +44,7 @@ void multiply_step(uint slot, uint turn, bool more) {
 }
 
 void main() {
+    if (!find_expert(gl_WorkGroupID.y * TILE_COLUMNS)) return;
     const uint lane = THREAD % 32;
     UNROLL(slot, AHEAD) load_weights(slot, slot);
     UNROLL(side, 2) load_inputs(side, 0);

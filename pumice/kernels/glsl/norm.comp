@@ -10,12 +10,15 @@ layout(constant_id = 3) const uint SPLITS = 0;
 layout(constant_id = 4) const bool BIASED = false;
 layout(constant_id = 5) const bool POST_NORMED = false;
 layout(constant_id = 6) const bool GATHERED = false;
+layout(constant_id = 7) const bool MIXED = false;  // the shares are experts' results, [column][share], each with a weight
+layout(constant_id = 8) const bool FRESH = false;  // the row starts at zero
 
 layout(push_constant) uniform Arguments {
     Pairs source;
     ReadPairs shares, bias, post_norm_weights, norm_weights;
     ReadWords picks;  // if gathered, the source row of each output column
     Chunks outputs;
+    ReadWords share_weights;
     uint split_stride;
     float inverse_depth, epsilon;
     float stream_scale;  // of the sum, after a post-norm
@@ -44,11 +47,17 @@ float inverse_rms(float own_squares) {
     return inversesqrt(sum * inverse_depth + epsilon);
 }
 
+vec2 share(uint split, uint first_pair, uint pair) {
+    if (!MIXED) return shares.at[split * (split_stride / 2) + first_pair + pair];
+    const uint pick = gl_WorkGroupID.x * SPLITS + split;
+    return shares.at[pick * (WIDTH / 2) + pair] * uintBitsToFloat(share_weights.at[pick]);
+}
+
 void add_shares(uint first_pair) {
     float own_squares = 0;
     UNROLL(round, ROUNDS) if (inside(round)) {
         addend[round] = BIASED ? bias.at[own_pair(round)] : vec2(0);
-        UNROLL(split, SPLITS) addend[round] += shares.at[split * (split_stride / 2) + first_pair + own_pair(round)];
+        UNROLL(split, SPLITS) addend[round] += share(split, first_pair, own_pair(round));
         own_squares += dot(addend[round], addend[round]);
     }
     const float scale = POST_NORMED ? inverse_rms(own_squares) : 1;
@@ -63,7 +72,7 @@ void main() {
     const uint column = gl_WorkGroupID.x, first_pair = (GATHERED ? picks.at[column] : column) * (WIDTH / 2);
     vec2 factors[ROUNDS];
     UNROLL(round, ROUNDS) {
-        row[round] = inside(round) ? source.at[first_pair + own_pair(round)] : vec2(0);
+        row[round] = !FRESH && inside(round) ? source.at[first_pair + own_pair(round)] : vec2(0);
         factors[round] = NORMALISED && inside(round) ? norm_weights.at[own_pair(round)] : vec2(1);
     }
     if (SPLITS > 0) add_shares(first_pair);

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pumice.dispatcher.matrices import WeightLayout
-from pumice.models.architectures import deci, gemma3, gemma4, llama, mistral3, phi3, qwen
+from pumice.models.architectures import deci, deepseek2, gemma3, gemma4, gpt_oss, llama, mistral3, phi3, qwen, qwen35
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.model import Model
 from pumice.models.reader import Reader
@@ -12,11 +12,16 @@ ARCHITECTURES: dict[str, Callable[[Reader], Model]] = {
     "llama": llama.build,
     "qwen2": qwen.build,
     "qwen3": qwen.build,
+    "qwen3moe": qwen.build,
+    "qwen35": qwen35.build,
+    "qwen35moe": qwen35.build,
+    "gpt-oss": gpt_oss.build,
     "gemma3": gemma3.build,
     "gemma4": gemma4.build,
     "phi3": phi3.build,
     "mistral3": mistral3.build,
     "deci": deci.build,
+    "deepseek2": deepseek2.build,
 }
 
 

@@ -17,11 +17,11 @@ def begin(reader: Reader) -> Model:
     return model
 
 
-def window_of(reader: Reader, index: int) -> int:
+def window_of(reader: Reader, index: int, period: int = 6) -> int:
     """The pattern is a flag for each layer, or the period of the global ones."""
     key = "attention.sliding_window_pattern"
-    entry = reader.layer_count(key, f"blk.{index}", 6)
-    slides = entry if isinstance(reader.setting(key, 6), list) else (index + 1) % entry
+    entry = reader.layer_count(key, f"blk.{index}", period)
+    slides = entry if isinstance(reader.setting(key, period), list) else (index + 1) % entry
     return reader.count("attention.sliding_window", 0) * bool(slides)
 
 

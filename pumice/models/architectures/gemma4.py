@@ -1,14 +1,16 @@
-"""Gemma 4's dense sizes: Gemma 3 with larger global heads, shared caches, and an embedding for every layer."""
+"""Gemma 4: Gemma 3 with larger global heads, shared caches, an embedding for every layer, or experts."""
 
 from dataclasses import dataclass, replace
 
 from pumice.dispatcher.attention import Heads, HeadStage
 from pumice.dispatcher.elementwise import layer_input
+from pumice.dispatcher.experts import mix
 from pumice.dispatcher.matrices import Matrix
-from pumice.dispatcher.ops import Norm, Ops, Stream
+from pumice.dispatcher.ops import Norm, Ops, Parts, Stream
 from pumice.kernels.formats import STEP_COLUMNS
 from pumice.models.architectures import gemma3
 from pumice.models.blocks import FeedForward, load_attention, load_heads
+from pumice.models.experts import MixtureOfExperts, load_experts
 from pumice.models.model import Model
 from pumice.models.reader import Reader
 from pumice.models.rope import load_rope, load_window_rope
@@ -53,9 +55,32 @@ class LayerInput:
         ops.add(x, self.output, gated, "per_layer_proj", self.post_norm)
 
 
+@dataclass(frozen=True)
+class DenseAndExperts:
+    """Both read the same stream. Each result has a norm of its own, and their sum another."""
+
+    dense: FeedForward
+    mixture: MixtureOfExperts
+    router_norm: Norm
+    mixture_post_norm: Norm
+    post_norm: Norm | None
+
+    def __call__(self, step: Step, x: Stream) -> None:
+        self.apply(step.ops, x)
+
+    def apply(self, ops: Ops, x: Stream) -> None:
+        both, dense = replace(_floats(ops, "dense and experts", x.width), depth=x.depth), self.dense
+        mixed = mix(ops, self.mixture.experts, ops.norm(x, self.mixture.norm), ops.norm(x, self.router_norm))
+        ops.add_parts(both, replace(mixed, post_norm=self.mixture_post_norm, replaces=True))
+        hidden = ops.gated(dense.gate_up, ops.norm(x, dense.norm), dense.activation)
+        ops.add(both, dense.down, hidden, "ffn_down", dense.post_norm)
+        ops.settle(both)
+        ops.add_parts(x, Parts(both.buffer, post_norm=self.post_norm))
+
+
 def build(reader: Reader) -> Model:
     for key in ("expert_count", "expert_used_count", "expert_feed_forward_length"):
-        reader.expect(key, 0)
+        reader.layer_count(key, "blk.0", 0)  # a layer has experts if it has a router
     model = gemma3.begin(reader)
     ropes = [
         load(reader, reader.count(f"attention.key_length{suffix}"), split_halves=True)
@@ -76,14 +101,25 @@ def build(reader: Reader) -> Model:
         latest[heads] = attention.cache
         attention, feed_forward = gemma3.load_layer(reader, model, layer, attention)
         model.blocks.append(attention)
-        last: FeedForward | LayerInput = feed_forward
+        last: FeedForward | DenseAndExperts | LayerInput = feed_forward
+        if reader.has(f"{layer}.ffn_gate_inp.weight"):
+            last = _add_experts(reader, model, layer, feed_forward)
         if embeddings:
-            model.blocks.append(feed_forward)
+            model.blocks.append(last)
             last = _load_layer_input(reader, model, embeddings, index)
         if last.post_norm and reader.has(name := f"{layer}.layer_output_scale.weight"):
             last = replace(last, post_norm=replace(last.post_norm, stream_scale=float(reader.floats(name, 1)[0])))
         model.blocks.append(last)
     return model
+
+
+def _add_experts(reader: Reader, model: Model, layer: str, dense: FeedForward) -> DenseAndExperts:
+    width = model.config.width
+    mixture = load_experts(reader, model, layer, norm="pre_ffw_norm_2", activation=dense.activation)
+    router_weights = reader.layout.vector(reader.floats(f"{layer}.ffn_gate_inp.scale", width) * width**-0.5)
+    first, second = (reader.norm(f"{layer}.post_ffw_norm_{number}", width) for number in (1, 2))
+    router_norm = Norm(router_weights, reader.epsilon)
+    return DenseAndExperts(replace(dense, post_norm=first), mixture, router_norm, second, dense.post_norm)
 
 
 def _load_embeddings(reader: Reader, model: Model) -> LayerEmbeddings | None:
