@@ -37,9 +37,14 @@ def test_codebooks_have_the_size_that_kernels_reserve(type):
     assert codebook(type).nbytes == codebook_bytes(type)
 
 
-@pytest.mark.parametrize("type", CODEBOOK_TYPES)
-def test_repacking_a_codebook_format_loses_nothing(kernel_device, type):
-    assert embed_error(kernel_device, type, 768 if FORMATS[type].block_columns == 256 else 288) == 0
+@pytest.mark.parametrize(
+    ("type", "depth"),
+    [(type, 768 if FORMATS[type].block_columns == 256 else 288) for type in FORMATS]
+    + [("mxfp4", 2880), ("iq2_s", 256)],
+)
+def test_repacking_loses_nothing(kernel_device, type, depth):
+    """Codebook formats are exact. Others may round a sum in fp32 where `gguf` rounds a product."""
+    assert embed_error(kernel_device, type, depth) <= (0 if type in CODEBOOK_TYPES else 1)
 
 
 def test_mxfp4_at_the_ends_of_its_scale(kernel_device, monkeypatch):
