@@ -7,7 +7,7 @@ import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from pumice.engine.process import EngineProcess
 from pumice.engine.protocol import EngineSettings
@@ -89,8 +89,8 @@ class Launch:
 @asynccontextmanager
 async def running_service(settings: Settings) -> AsyncIterator["Service"]:
     """A service that is ready, without HTTP. Raises PumiceError if it cannot start."""
-    ready: asyncio.Future[Service] = asyncio.get_running_loop().create_future()
-    running = asyncio.create_task(Launch(settings).run(ready.set_result))
+    ready: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    running: asyncio.Future[Any] = asyncio.create_task(Launch(settings).run(ready.set_result))
     try:
         await asyncio.wait([ready, running], return_when=asyncio.FIRST_COMPLETED)
         if running.done():

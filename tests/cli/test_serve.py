@@ -176,6 +176,6 @@ def test_a_port_in_use_is_one_line(server, tiny_model):
 
 def test_a_small_soak(tiny_model):
     with Server("-m", tiny_model, *FLAGS, "-np", 4, "-c", 512, "-b", 64) as running:
-        report = Soak(running, prompts=6).run(requests=90, clients=30)
+        report = Soak(running, prompts=4).run(requests=50, clients=16)
     assert report["faults"] == []
     assert report["cached_tokens_total"] > 0

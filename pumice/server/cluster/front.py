@@ -21,7 +21,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from pumice.errors import PumiceError
-from pumice.server.cluster.replica import Forwarded, Replica
+from pumice.server.cluster.replica import Forwarded, Replica, is_last
 from pumice.server.errors import ApiError, error_response, json_response
 from pumice.server.limits import MAX_CHOICES
 from pumice.server.settings import Settings
@@ -117,10 +117,11 @@ class Front:
         async def relay() -> bool:
             nonlocal started
             with suppress(RayError, RayServeException):
-                async for message in answer:
+                async for batch in answer:
                     started = True
-                    await send(message)
-                    if message["type"] == "http.response.body" and not message.get("more_body"):
+                    for message in batch:
+                        await send(message)
+                    if is_last(batch[-1]):
                         return True
             return False
 

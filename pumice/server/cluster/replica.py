@@ -1,6 +1,7 @@
 """What runs on each GPU: the whole server but for its socket and its guard."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -16,6 +17,10 @@ from pumice.heuristics import switch_settings
 from pumice.server.launch import Launch
 from pumice.server.settings import Settings
 from pumice.server.site import Site
+
+# A message through Ray costs about a millisecond of CPU, so a stream's events travel together after its first token.
+BATCH_SECONDS = 0.03
+EAGER_BATCHES = 2
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,7 @@ def local_devices() -> list[str]:
 def listen_only_on_the_nodes_address() -> None:
     """Ray opens a port for each replica on every interface, even when the rest of it is on loopback."""
     runtime: Any = import_module("ray.serve._private.replica")
-    add_port, address = runtime.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    add_port, address = runtime.add_port_to_grpc_server, ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     runtime.add_port_to_grpc_server = lambda server, _: add_port(
         server, f"[{address}]:0" if ":" in address else f"{address}:0"
     )
@@ -66,18 +71,25 @@ class Replica:
     async def metrics(self) -> tuple[str, bytes]:
         return serve.get_replica_context().replica_id.unique_id, self._site.metrics.text()
 
-    async def answer(self, request: Forwarded) -> AsyncIterator[Message]:
+    async def answer(self, request: Forwarded) -> AsyncIterator[list[Message]]:
         while not (self._launch.client.ready or self._running.done()):
             await asyncio.sleep(0.1)  # the cluster as a whole is healthy, so wait for the new engine and do not refuse
         incoming: asyncio.Queue[Message] = asyncio.Queue()
-        outgoing: asyncio.Queue[Message] = asyncio.Queue(1)  # tokens are sent together while this is full
+        outgoing: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": request.body})
         scope = {"type": "http", "method": request.method, "path": request.path, "headers": [], "query_string": b""}
         answering = asyncio.create_task(self._site.app(scope, incoming.get, outgoing.put))
         try:
-            while True:
-                yield (message := await outgoing.get())
-                if message["type"] == "http.response.body" and not message.get("more_body"):
+            for batches in itertools.count(1):
+                batch = [await outgoing.get(), *(outgoing.get_nowait() for _ in range(outgoing.qsize()))]
+                yield batch
+                if is_last(batch[-1]):
                     return
+                if batches > EAGER_BATCHES:
+                    await asyncio.wait([answering], timeout=BATCH_SECONDS)
         finally:
             answering.cancel()
+
+
+def is_last(message: Message) -> bool:
+    return message["type"] == "http.response.body" and not message.get("more_body")
