@@ -28,10 +28,12 @@ class Gpu:
         self.adapter, self._policy = adapter, policy or MemoryPolicy()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
         family = next(index for index, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        # Named, because the list below copies it without keeping its priorities alive.
+        queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(
             pNext=adapter.features[0],
             ppEnabledExtensionNames=sorted(EXTENSIONS & adapter.extensions) or None,
-            pQueueCreateInfos=[vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, pQueuePriorities=[1.0])],
+            pQueueCreateInfos=[queue],
         )
         self.handle = create(vk.lib.vkCreateDevice, adapter.handle, info)
         self.queue = vk.vkGetDeviceQueue(self.handle, family, 0)
