@@ -22,6 +22,7 @@ class Shape:
     window: int = 0  # of five layers in six
     global_heads: tuple[int, int] | None = None  # the KV heads and head size of the sixth, where they differ
     delta_heads: tuple[int, int] | None = None  # the key and value heads of the DeltaNet in three layers of four
+    query_rank: int = 0  # of latent attention
 
 
 SHAPES = {
@@ -30,6 +31,9 @@ SHAPES = {
     "tiny-qwen3": Shape("qwen3", 2, 256, 4, 2, 128, 512, 512, tied=True, context=4096),
     "tiny-qwen3moe": Shape("qwen3moe", 2, 256, 4, 2, 64, 256, 512, experts=8, experts_used=2, context=4096),
     "tiny-qwen35": Shape("qwen35", 4, 256, 4, 2, 64, 512, 512, context=4096, delta_heads=(8, 16)),
+    "tiny-deepseek2": Shape(
+        "deepseek2", 2, 256, 2, 1, 128, 256, 512, experts=8, experts_used=2, context=4096, query_rank=256
+    ),
     "llama-1b": Shape("llama", 16, 2048, 32, 8, 64, 8192, 128256, tied=True),
     "llama-3b": Shape("llama", 28, 3072, 24, 8, 128, 8192, 128256, tied=True),
     "llama-7b": Shape("llama", 32, 4096, 32, 32, 128, 11008, 32000),
@@ -42,6 +46,7 @@ SHAPES = {
     "qwen35moe-35b": Shape(
         "qwen35moe", 40, 2048, 16, 2, 256, 512, 248320, experts=256, experts_used=8, delta_heads=(16, 32)
     ),
+    "deepseek2-30b": Shape("deepseek2", 46, 2048, 20, 1, 256, 1536, 154880, experts=64, experts_used=4, query_rank=768),
     "gemma3-4b": Shape("gemma3", 34, 2560, 8, 4, 256, 10240, 262208, tied=True, window=1024),
     "gemma4-31b": Shape("gemma4", 60, 5376, 32, 16, 256, 21504, 262144, tied=True, window=1024, global_heads=(4, 512)),
     "phi-4b": Shape("phi3", 32, 3072, 32, 32, 96, 8192, 32064),  # llama.cpp wants special tokens of a name with "phi3"

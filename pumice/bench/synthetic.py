@@ -12,6 +12,7 @@ from gguf import GGMLQuantizationType as Type
 
 from pumice.bench.random_weights import random_tensor
 from pumice.bench.shapes import MIXES, Mix, Shape
+from pumice.bench.synthetic_hybrids import hybrid_keys, hybrid_layer
 from pumice.errors import PumiceError
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 
@@ -70,7 +71,7 @@ def _own_keys(shape: Shape) -> dict[str, Any]:
         keys["attention.head_count_kv"] = [kv_heads for kv_heads, _ in heads]
         keys["attention.sliding_window_pattern"] = [each != shape.global_heads for each in heads]
         keys |= {"embedding_length_per_layer_input": 0, "final_logit_softcapping": 30.0}
-    return keys
+    return keys | hybrid_keys(shape)
 
 
 def _layer_heads(shape: Shape, layer: int) -> tuple[int, int]:
@@ -124,6 +125,9 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
     for layer in range(shape.layers):
         block = f"blk.{layer}"
         sensitive = mix.sensitive if _gets_more_bits(layer, shape.layers) else mix.most
+        if shape.delta_heads or shape.query_rank:
+            yield from hybrid_layer(shape, layer, mix.most, sensitive, matrix, norm)
+            continue
         yield norm(f"{block}.attn_norm")
         kv_heads, head_size = _layer_heads(shape, layer)
         queries, keys = shape.heads * head_size, kv_heads * head_size

@@ -9,7 +9,7 @@ from pumice.dispatcher.attention_work import ITEM_WORDS, WorkPlan
 from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matmul import EPILOGUES, FORMS, Epilogue, Product
 from pumice.dispatcher.matrices import Matrix
-from pumice.dispatcher.ops import Norm, Ops, Source
+from pumice.dispatcher.ops import Norm, Ops, Source, Stream
 from pumice.dispatcher.scratch import Scratch
 from pumice.gpu.commands import Argument
 from pumice.gpu.memory import Buffer
@@ -31,6 +31,7 @@ class Heads:
     scale: float
     window: int = 0
     soft_cap: float = 0.0
+    keys_are_values: bool = False  # and are cached once
 
     def page_bytes(self, type: str) -> int:
         """Of keys or of values."""
@@ -44,6 +45,7 @@ class HeadStage:
 
     values_normed: bool = False  # along with queries and keys, but without weights
     queries_only: bool = False  # the keys and values are an earlier layer's
+    gated: bool = False  # the projection ends with a gate for each value of attention's result
     growth: float = 0.0  # queries are multiplied by 1 + growth * log(1 + position // growth_period)
     growth_period: int = 1
 
@@ -177,13 +179,30 @@ def attend(
     sinks: Buffer | None,
 ) -> Source:
     def write(form: str, outputs: Buffer) -> None:
-        for work in lists:
-            implied = {"output_form": FORMS.index(form), "has_sinks": sinks is not None}
-            variant = attention_variant(ops.planner, heads, cache, work.tokens, **implied)
-            arguments = {"queries": queries, "pages": pages, "outputs": outputs, "sinks": sinks}
-            ops.launches.append(attention_launch(variant, heads, cache, work, ops.scratch, arguments))
-        ops.launches[-1].overlaps = False
+        _attend(
+            ops, heads, cache, lists, form, {"queries": queries, "pages": pages, "outputs": outputs, "sinks": sinks}
+        )
 
     kernels = [attention_variant(ops.planner, heads, cache, work.tokens).kernel for work in lists]
     forms = FORMS[:3] if all(kernel.quantises_output for kernel in kernels) else FORMS[:2]
     return ops.source("attended", heads.queries * heads.size, forms, write)
+
+
+def attend_in_floats(
+    ops: Ops, queries: Buffer, heads: Heads, cache: Cache, lists: Sequence[WorkList], pages: Buffer
+) -> Stream:
+    """For a result that does not go straight to a matmul."""
+    width = heads.queries * heads.size
+    outputs = ops.activations("attended", "f32", width)
+    _attend(ops, heads, cache, lists, "f32", {"queries": queries, "pages": pages, "outputs": outputs, "sinks": None})
+    return Stream(outputs, width)
+
+
+def _attend(
+    ops: Ops, heads: Heads, cache: Cache, lists: Sequence[WorkList], form: str, arguments: Mapping[str, Argument]
+) -> None:
+    for work in lists:
+        implied = {"output_form": FORMS.index(form), "has_sinks": arguments["sinks"] is not None}
+        variant = attention_variant(ops.planner, heads, cache, work.tokens, **implied)
+        ops.launches.append(attention_launch(variant, heads, cache, work, ops.scratch, arguments))
+    ops.launches[-1].overlaps = False

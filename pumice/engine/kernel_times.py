@@ -8,7 +8,7 @@ from typing import Any
 from pumice.engine.sampler import Sampler
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.models.forward import Forward
-from pumice.models.span import Span
+from pumice.models.span import Span, StateUse
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +28,12 @@ def log_step(forward: Forward, spans: Sequence[Span]) -> None:
 
 
 def _time_kernels(forward: Forward, spans: Sequence[Span], runs: int) -> list[dict[str, Any]]:
-    """Reruns a step of this shape, with its writes sent to the scratch page."""
+    """Reruns a step of this shape, with its writes sent to the scratch page and no recurrent state saved."""
     harmless = []
     for span in spans:
         read = span.pages[: span.position // PAGE_TOKENS]
-        harmless.append(replace(span, pages=[*read, *[0] * (len(span.pages) - len(read))], twins=()))
+        pages, states = [*read, *[0] * (len(span.pages) - len(read))], StateUse(span.state_use().source, {})
+        harmless.append(replace(span, pages=pages, twins=(), states=states))
     dispatcher = forward.dispatcher
     forward.prepare(harmless, dispatcher.transfer)
     dispatcher.transfer.run()

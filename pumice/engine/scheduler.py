@@ -41,6 +41,7 @@ class Scheduler:
         self.running: list[Stream] = []  # oldest first, and all older than those that wait
         self.waiting: deque[Stream] = deque()
         self.totals = Stats()
+        self.replaying = 0  # streams that are answering, but whose next span reads tokens again: see recurrent.py
         self._free_slots = list(range(slots - 1, -1, -1))
         self._refused: Stream | None = None  # did not fit, and nothing has left since
 

@@ -11,13 +11,15 @@ from pumice.models.tracing import Limits
 
 MIB = 1 << 20
 MARGIN = 1024 * MIB
+SHARE_HOST_MEMORY = ("integrated", "software")
 LEAST_SLOTS = 4  # to which sliding windows may bring the default down
+LEAST_SNAPSHOTS, EXTRA_SNAPSHOTS = 2, 8
 LEAST_CONTEXT = 4096  # the margin gives way before the pool gets smaller than this
 
 
 def usable_memory(device_type: DeviceType, free: int, available_ram: int) -> tuple[int, int]:
     """The bytes that can be allocated, and the bytes that a pool of default size may bring the total to."""
-    if device_type in ("integrated", "software"):
+    if device_type in SHARE_HOST_MEMORY:
         return min(free, available_ram), min(free - MARGIN, available_ram * 3 // 4)
     return free, free - MARGIN
 
@@ -56,6 +58,30 @@ def window_pool(
     twins = window_pages(model.window, slots, limits.tokens)
     undivided = wanted if settings.context else min(slots * wanted, room // page_bytes - 1)
     return slots, twins + 1 if twins < undivided else 0
+
+
+def least_pool_bytes(settings: EngineSettings, limits: Limits, model: Model, page_bytes: int, twin_bytes: int) -> int:
+    """Of all the pools, for the context that was asked for or else the least that is of use."""
+    pages = ceil_div(settings.context or min(model.config.trained_context, LEAST_CONTEXT), PAGE_TOKENS) + 1
+    twins = window_pool(settings, limits, model, page_bytes, twin_bytes, room=0)[1]
+    states = ((settings.slots or 1) + LEAST_SNAPSHOTS) * sum(model.states)
+    return pages * (page_bytes - twin_bytes * bool(twins)) + twins * twin_bytes + states
+
+
+def state_pool(
+    settings: EngineSettings, slots: int, model: Model, page_bytes: int, room: int, largest_buffer: int
+) -> tuple[int, int]:
+    """The slots, and the cells for their recurrent states and for snapshots. `room` is for the KV pool as well."""
+    if not model.states:
+        return slots, 0
+    budget = min(room - ceil_div(settings.context, PAGE_TOKENS) * page_bytes, room // (2 if settings.context else 3))
+    most = largest_buffer // max(model.states)
+    cells = min(budget // sum(model.states), most, 2 * slots + EXTRA_SNAPSHOTS)
+    if not settings.slots:
+        slots = max(min(slots, cells * 2 // 3, cells - LEAST_SNAPSHOTS), 1)
+    if slots + LEAST_SNAPSHOTS > most:
+        raise OutOfDeviceMemoryError(f"the recurrent states of {slots} slots pass the largest buffer; lower -np")
+    return slots, max(cells, slots + LEAST_SNAPSHOTS)
 
 
 def out_of_memory(pages: int, page_bytes: int, fixed_bytes: int, free: int) -> OutOfDeviceMemoryError:

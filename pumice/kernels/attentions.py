@@ -5,7 +5,7 @@ core; 0 never splits.
 """
 
 from pumice.device_facts import DeviceFacts
-from pumice.kernels.kernel import Constants, Kernel, require, round_up
+from pumice.kernels.kernel import Constants, Kernel, ceil_div, require, round_up
 from pumice.kernels.matmuls import FRAGMENT_NEEDS
 from pumice.kernels.ops import PAGE_TOKENS, Attention
 
@@ -28,14 +28,16 @@ def _parts_bytes(op: Attention, constants: Constants, parts: int) -> int:
 
 def _fit_scalar(device: DeviceFacts, op: Attention, constants: Constants) -> int:
     require(op.head_size % 32 == 0, "the head size is not a multiple of 32")
-    require(constants["workgroup"] % 8 == 0 and constants["block_keys"] > 0, "the workgroup or block_keys is too odd")
+    require(constants["workgroup"] % 8 == 0, "the workgroup is not a multiple of 8")
+    require(constants["ahead"] in (1, 2, 4, 8), "ahead is not 1, 2, 4 or 8")
+    require(constants["block_keys"] > 0 and constants["block_keys"] % 8 == 0, "block_keys is not a multiple of 8")
     _fit_rows(op, constants, 4)
     threads_per_quad = op.head_size // 8
     require(constants["workgroup"] >= threads_per_quad, "the workgroup is too small for this head size")
     # Wide heads leave threads and shared memory for fewer rows.
     rows = constants["block_rows"] = min(constants["block_rows"], constants["workgroup"] // threads_per_quad * 4)
     parts = constants["workgroup"] // (threads_per_quad * rows // 4)
-    return _parts_bytes(op, constants, parts) + int(rows * op.head_size * 2 + (rows + 1) * constants["block_keys"] * 4)
+    return _parts_bytes(op, constants, parts) + int(rows * (op.head_size + constants["block_keys"]) * 4)
 
 
 def _subgroups(op: Attention, constants: Constants) -> int:
@@ -61,13 +63,23 @@ def _fit_fragments_tiled(device: DeviceFacts, op: Attention, constants: Constant
     return int(constants["block_keys"] * op.head_size * 4 + 32)
 
 
+def _fit_fragments_wide(device: DeviceFacts, op: Attention, constants: Constants) -> int:
+    require(op.head_size % 64 == 0 and op.head_size > 256, "the head size is not a multiple of 64 past 256")
+    require(constants["block_rows"] <= 32, "block_rows is past 32")
+    _fit_rows(op, constants, 1)
+    products = ceil_div(constants["block_rows"], 16) * constants["block_keys"] // 8
+    require(constants["block_keys"] in (16, 32) and products <= 4, "block_keys is not 16, or 32 with up to 16 rows")
+    constants["workgroup"] = op.head_size // 2
+    return int(16 * products * (constants["workgroup"] + 32) + 32)
+
+
 ATTENTIONS = (
     Kernel(
         "attention_scalar",
         "flash_attn",
         "fp32",
         "attention_scalar.comp",
-        defaults={"workgroup": 128, "block_rows": 16, "block_keys": 64, **SPLITTING},
+        defaults={"workgroup": 128, "block_rows": 16, "block_keys": 64, "ahead": 8, **SPLITTING},
         quantises_output=True,
         fit=_fit_scalar,
     ),
@@ -103,5 +115,14 @@ ATTENTIONS = (
             "groups_per_core": 1,
         },
         fit=_fit_fragments_tiled,
+    ),
+    Kernel(
+        "attention_fragments_wide",
+        "flash_attn",
+        "coopmat1",
+        "attention_fragments_wide.comp",
+        needs=FRAGMENT_NEEDS,
+        defaults={"subgroup_size": 32, "block_rows": 32, "block_keys": 16, "split_keys": 256, "groups_per_core": 1},
+        fit=_fit_fragments_wide,
     ),
 )

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.dispatcher.attention import PLAIN_HEADS, Heads, HeadStage, attend, project_heads
+from pumice.dispatcher.attention import PLAIN_HEADS, Heads, HeadStage, attend, attend_in_floats, project_heads
+from pumice.dispatcher.elementwise import output_gate
 from pumice.dispatcher.matrices import Matrix, Rows
 from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.gpu.memory import Buffer
@@ -35,7 +36,11 @@ class SelfAttention:
         queries = project_heads(
             ops, self.qkv, normed, self.heads, cache, rotations, places, self.head_norm, self.stage, step.positions
         )
-        attended = attend(ops, queries, self.heads, cache, step.work[self.heads], step.pages, self.sinks)
+        work = step.work[self.heads]
+        if self.stage.gated:
+            attended = output_gate(ops, attend_in_floats(ops, queries, self.heads, cache, work, step.pages), self.qkv)
+        else:
+            attended = attend(ops, queries, self.heads, cache, work, step.pages, self.sinks)
         ops.add(x, self.output, attended, "attn_output", self.post_norm)
 
 
@@ -79,7 +84,12 @@ def load_attention(
     width, layout = model.config.width, reader.layout
     stage = replace(stage, queries_only=shared_cache is not None)
     counts = {part: (heads.queries if part == "q" else heads.kv) * heads.size for part in "qkv"}
-    rows, biases = _load_projections(reader, layer, counts, width, stage)
+    if stage.gated:
+        queries, gates = reader.alternating(f"{layer}.attn_q", heads.size, counts["q"], width)
+        rows = [queries, *(reader.rows(f"{layer}.attn_{part}", counts[part], width) for part in "kv"), gates]
+        biases: list[NDArray[np.float32]] = []
+    else:
+        rows, biases = _load_projections(reader, layer, counts, width, stage)
     bias = head_norm = None
     if biases:
         bias = np.concatenate([_paired(each, rope) for each in biases[:2]] + biases[2:])
@@ -124,7 +134,9 @@ def _load_projections(
     return rows, [reader.floats(f"{layer}.attn_{part}.bias", counts[part]) for part in parts if biased]
 
 
-def load_feed_forward(reader: Reader, model: Model, layer: str, fused: bool = False) -> FeedForward:
+def load_feed_forward(
+    reader: Reader, model: Model, layer: str, fused: bool = False, norm: str = "ffn_norm"
+) -> FeedForward:
     """If `fused`, the tensor ffn_up has the gate's rows first."""
     width, hidden = model.config.width, reader.layer_count("feed_forward_length", layer)
     if not hidden:
@@ -138,7 +150,7 @@ def load_feed_forward(reader: Reader, model: Model, layer: str, fused: bool = Fa
         biases = np.stack([reader.floats(f"{layer}.ffn_{part}.bias", hidden) for part in ("gate", "up")])
     down = reader.rows(f"{layer}.ffn_down", width, hidden)
     return FeedForward(
-        norm=reader.norm(f"{layer}.ffn_norm", width),
+        norm=reader.norm(f"{layer}.{norm}", width),
         gate_up=reader.layout.gate_and_up(gate, up, biases),
         down=reader.layout.stack([down], reader.bias(f"{layer}.ffn_down", width)),
     )

@@ -1,6 +1,7 @@
 """A model on a device: its weights, its KV cache, and its steps, each recorded once and replayed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 
 from pumice.dispatcher.attention import DECODE_LABEL
 from pumice.dispatcher.dispatcher import Dispatcher
@@ -11,7 +12,6 @@ from pumice.dispatcher.upload import upload
 from pumice.gpu.commands import Commands
 from pumice.gpu.memory import LARGEST_BUFFER
 from pumice.gpu.transfer import Transfer
-from pumice.kernels.ops import Op
 from pumice.models.architectures import build_model
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.model import Model
@@ -30,24 +30,20 @@ def plan_model(checkpoint: Checkpoint) -> Model:
     return build_model(checkpoint, WeightLayout(nowhere, LARGEST_BUFFER))
 
 
-def model_ops(model: Model, planner: Planner, width: int, prompt: bool = False) -> dict[Op, str]:
-    """The ops of a step of `width` tokens, with their labels."""
-    tracer = Tracer(model, Limits(pages=1, slots=width, tokens=width, logit_rows=width), nowhere)
-    return {
-        each.variant.op: each.label for each in tracer.step(planner, "body" if prompt else "decode", width).launches
-    }
-
-
-def load_model(dispatcher: Dispatcher, checkpoint: Checkpoint, progress: Progress = _silent) -> Model:
+def load_model(
+    dispatcher: Dispatcher, checkpoint: Checkpoint, progress: Progress = _silent, in_host: Iterable[str] = ()
+) -> Model:
+    """The tensors named in `in_host` go to host memory."""
     memory = dispatcher.gpu.memory
-    model = build_model(checkpoint, WeightLayout(memory.allocate, memory.max_allocation))
+    elsewhere = dict.fromkeys(in_host, partial(memory.allocate, place="host"))
+    model = build_model(checkpoint, WeightLayout(memory.allocate, memory.max_allocation, elsewhere))
     upload(dispatcher, model.layout, lambda done: progress("Loading weights", done))
     return model
 
 
 def page_bytes(model: Model, key_type: str, value_type: str, windows_only: bool = False) -> int:
     caches = [heads for heads in model.caches if heads.window or not windows_only]
-    return sum(heads.page_bytes(key_type) + heads.page_bytes(value_type) for heads in caches)
+    return sum(each.page_bytes(key_type) + each.page_bytes(value_type) * (not each.keys_are_values) for each in caches)
 
 
 def scratch_sizes(model: Model, planner: Planner, limits: Limits) -> list[int]:
@@ -94,7 +90,8 @@ class Forward:
 
     def copy_page(self, transfer: Transfer, source: int, target: int, twins: bool = False) -> None:
         for heads, cache in zip(self.model.caches, self._tracer.caches, strict=True):
-            for buffer in (cache.keys, cache.values) if twins == bool(self.limits.twins and heads.window) else ():
+            buffers = (cache.keys,) if heads.keys_are_values else (cache.keys, cache.values)
+            for buffer in buffers if twins == bool(self.limits.twins and heads.window) else ():
                 size = buffer.size // self.limits.pages_of(heads)
                 transfer.copy(buffer.part(source * size, size), buffer.part(target * size, size))
 

@@ -3,6 +3,7 @@
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -43,6 +44,24 @@ def qwen35(tensors: Iterable[StoredTensor], keys: Keys) -> Iterator[StoredTensor
     for tensor in tensors:
         kind = re.sub(r"^blk\.\d+\.|\.weight$|\.bias$", "", tensor.name)
         yield reordered(tensor, kind) if kind in orders else tensor
+
+
+def deepseek2(tensors: Iterable[StoredTensor], keys: Keys) -> Iterator[StoredTensor]:
+    """What expands the latent is cut into each head's key rows, transposed, and its value rows."""
+    heads, rank, value = (keys[f"attention.{key}"] for key in ("head_count", "kv_lora_rank", "value_length_mla"))
+    key = keys["attention.key_length_mla"] - keys["rope.dimension_count"]
+    for tensor in tensors:
+        if ".attn_kv_b." not in tensor.name:
+            yield tensor
+            continue
+        if tensor.shape != (heads * (key + value), rank):
+            raise PumiceError(f"{tensor.name} has the shape {tensor.shape}, which config.json does not call for")
+        both = replace(tensor, shape=(heads, key + value, rank))
+        by_part = {
+            "k_b": _changed(both, (heads, rank, key), lambda values: values[:, :key].swapaxes(1, 2)),
+            "v_b": _changed(both, (heads, value, rank), lambda values: values[:, key:]),
+        }
+        yield from (replace(part, name=tensor.name.replace("kv_b", name)) for name, part in by_part.items())
 
 
 def _changed(source: StoredTensor, shape: tuple[int, ...], change: Change, as_floats: bool = False) -> StoredTensor:

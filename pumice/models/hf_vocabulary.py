@@ -23,6 +23,9 @@ _SPLIT_NAMES = {
     ("Digits", "ByteLevel"): "smollm",
     (rf"{_CONTRACTIONS}|{_NOT_WORD}\p{{L}}+|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",): "llama-bpe",
     (rf"{_CONTRACTIONS}|{_NOT_WORD}\p{{L}}+|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}",): "qwen2",
+    (
+        rf"{_CONTRACTIONS}|{_NOT_WORD}[\p{{L}}\p{{M}}]+|\p{{N}}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}",
+    ): "qwen35",
     (rf"{_CASED_WORD}|\p{{N}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}",): "tekken",
 }
 _SPECIAL_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}

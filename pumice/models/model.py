@@ -42,6 +42,7 @@ class Model:
     head: Matrix
     embedding_scale: float = 1.0
     logit_cap: float = 0.0
+    expert_share: float = 1.0  # of the experts, that a token uses
     most_tokens: int = 65535  # in one step
     blocks: list[Block] = field(default_factory=list)
     caches: list[Heads] = field(default_factory=list)

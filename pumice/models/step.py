@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads, WorkList
 from pumice.dispatcher.ops import Ops
+from pumice.dispatcher.recurrence import StateWork
 from pumice.gpu.memory import Buffer
 from pumice.models.rope import Rope
 
@@ -21,3 +22,5 @@ class Step:
     positions: Buffer
     tokens: Buffer  # with `last_sampled`, as Ops.embed takes them
     last_sampled: Buffer
+    states: Sequence[Buffer]  # the cells of each recurrent layer
+    state_work: StateWork

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from pumice.dispatcher.attention import Heads, WorkList
 from pumice.dispatcher.attention_work import ITEM_WORDS, Queries, WorkPlan
+from pumice.dispatcher.recurrence import SPAN_WORDS
 from pumice.gpu.memory import Buffer
 from pumice.kernels.kernel import round_up
 from pumice.kernels.ops import PAGE_TOKENS
@@ -32,6 +33,18 @@ def _locate(spans: Sequence[Span], page_lists: Sequence[Sequence[int]], listed: 
     return located
 
 
+def _state_words(spans: Sequence[Span]) -> tuple[list[int], list[int]]:
+    """The spans, longest first, and each column's cell, as glsl/delta_rule.comp reads them."""
+    listed, saves = [], list[int]()
+    for span in spans:
+        first, (source, cells) = len(saves), span.state_use()
+        saves += [0] * len(span.tokens)
+        for position, cell in cells.items():
+            saves[first + position - span.position - 1] = cell
+        listed.append((first, len(saves), source, 0))
+    return [word for each in sorted(listed, key=lambda each: each[0] - each[1]) for word in each], saves
+
+
 class StepInputs:
     """The block holds the columns that need logits, tokens, positions, cache places, work lists, then page lists.
 
@@ -47,10 +60,13 @@ class StepInputs:
         logit_rows: int,
         plans: Mapping[Heads, Mapping[int, WorkPlan]],
         twins: int,
+        recurrent: bool = False,
     ) -> None:
         self._block, self.width, self._used = block, width, 0
         self.picks, self.tokens, self.positions, self.places = map(self._take, (logit_rows, width, width, width))
         self._twins, self.window_places = twins, self._take(width) if twins else self.places
+        self.state_spans = self._take(min(width, slots) * SPAN_WORDS * recurrent)
+        self.state_saves, self._recurrent = self._take(width * recurrent), recurrent
         self.work: dict[Heads, list[WorkList]] = {heads: [] for heads in plans}
         for heads, by_tokens in plans.items():
             for tokens, plan in by_tokens.items():
@@ -77,6 +93,8 @@ class StepInputs:
         if self._twins:
             windowed = _locate(spans, [self._twins_of(span) for span in spans], pages)
             parts.append((self.window_places, windowed.places))
+        if self._recurrent:
+            parts += zip((self.state_spans, self.state_saves), _state_words(spans), strict=True)
         for heads, lists in self.work.items():
             _, lone, longer = windowed if heads.window else main
             parts += [(work.buffer, work.plan.items(lone if work.tokens == 1 else longer)) for work in lists]

@@ -9,6 +9,7 @@ from pumice.dispatcher.elementwise import soft_cap
 from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matrices import Allocate
 from pumice.dispatcher.ops import Ops, Source, Stream
+from pumice.dispatcher.recurrence import StateWork
 from pumice.dispatcher.scratch import Scratch
 from pumice.kernels.formats import STEP_COLUMNS
 from pumice.kernels.kernel import ceil_div, round_up
@@ -40,6 +41,7 @@ class Limits:
     key_type: str = "f16"
     value_type: str = "f16"
     twins: int = 0  # the pages of sliding-window layers, if they have a pool of their own
+    cells: int = 0  # for the states of recurrent layers; there is at least one for each slot
 
     def pages_of(self, heads: Heads) -> int:
         return self.twins if self.twins and heads.window else self.pages
@@ -55,18 +57,19 @@ class Trace:
     inputs: StepInputs | None = None
 
 
+def _cache(heads: Heads, limits: Limits, allocate: Allocate) -> Cache:
+    keys = allocate(limits.pages_of(heads) * heads.page_bytes(limits.key_type))
+    if heads.keys_are_values:
+        return Cache(keys, keys, limits.key_type, limits.key_type)
+    values = allocate(limits.pages_of(heads) * heads.page_bytes(limits.value_type))
+    return Cache(keys, values, limits.key_type, limits.value_type)
+
+
 class Tracer:
     def __init__(self, model: Model, limits: Limits, allocate: Allocate) -> None:
         self.model, self.limits, self.scratch = model, limits, Scratch(allocate)
-        self.caches = [
-            Cache(
-                allocate(limits.pages_of(heads) * heads.page_bytes(limits.key_type)),
-                allocate(limits.pages_of(heads) * heads.page_bytes(limits.value_type)),
-                limits.key_type,
-                limits.value_type,
-            )
-            for heads in model.caches
-        ]
+        self.caches = [_cache(heads, limits, allocate) for heads in model.caches]
+        self.states = [allocate(max(limits.cells, limits.slots) * size) for size in model.states]
         listed_pages = limits.slots * min(limits.pages, ceil_div(model.config.trained_context, PAGE_TOKENS) + 1)
         listed_pages *= 2 if limits.twins else 1
         self.block = self.scratch.get("inputs", WORK_LIST_BYTES * len(model.head_shapes) + 4 * listed_pages)
@@ -112,7 +115,7 @@ class Tracer:
         plans = {
             heads: {n: self._work_plan(planner, heads, n) for n in sorted(kernel_tokens)} for heads in model.head_shapes
         }
-        inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans, limits.twins)
+        inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans, limits.twins, bool(self.states))
         ops, x = Ops(planner, self.scratch, width), Stream(self._residual, model.config.width)
         context = min((limits.pages - 1) * PAGE_TOKENS, model.config.trained_context)
         tables = {
@@ -130,6 +133,8 @@ class Tracer:
             inputs.positions,
             inputs.tokens,
             self.last_sampled,
+            self.states,
+            StateWork(inputs.state_spans, inputs.state_saves, max(kernel_tokens)),
         )
         ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
         return step, x, inputs

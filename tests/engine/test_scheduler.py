@@ -8,6 +8,7 @@ import pytest
 
 from pumice.engine.pacing import Budget
 from pumice.engine.protocol import Request
+from pumice.engine.recurrent import RecurrentScheduler
 from pumice.engine.scheduler import Scheduler
 from pumice.engine.stream import Stream
 from pumice.engine.windows import WindowPool, window_pages
@@ -39,9 +40,12 @@ def continuation(prompt, count):
 class Machine:
     """A KV entry is its salt, its token and a hash of all before it, so a wrong or stale page cannot pass."""
 
-    def __init__(self, pages=64, slots=4, logit_rows=24, window=0):
+    def __init__(self, pages=64, slots=4, logit_rows=24, window=0, snapshots=0):
         self.window, self.twins = window, window_pages(window, slots, 256)
         self.scheduler = Scheduler(pages, slots, logit_rows, WindowPool(self.twins, window) if window else None)
+        self.cells = {} if snapshots else None
+        if snapshots:
+            self.scheduler = RecurrentScheduler(pages, slots, logit_rows, slots + snapshots)
         self.context = pages * PAGE_TOKENS
         self.kv, self.last_sampled, self.scored = {}, {}, {}
         self.flight = None
@@ -59,7 +63,7 @@ class Machine:
         for source, target in copies:
             self.kv |= {(target, at): self.kv.get((source, at)) for at in range(PAGE_TOKENS)}
         assert len({span.slot for span in batch.spans.values()}) == len(batch.spans)
-        sampled, written = [], {}
+        sampled, written, saved = [], {}, {}
         for stream, span in batch.spans.items():
             end = span.position + len(span.tokens)
             assert span.slot >= 0 and len(span.pages) == -(-end // PAGE_TOKENS) and 0 not in span.pages
@@ -82,6 +86,14 @@ class Machine:
                         assert self.kv[twin] == (salt, token, state)
                     else:
                         written[twin] = (salt, token, state)
+            if self.cells is not None:
+                source, saves = span.states
+                assert self.cells[source] == self.kv[places[span.position - 1]] if span.position else source == 0
+                for position, cell in saves.items():
+                    others = [each.states.source for each in batch.spans.values() if each is not span]
+                    assert 0 < cell <= self.scheduler.cells.capacity and cell not in [*saved, *others]
+                    assert position > span.position
+                    saved[cell] = written[places[position - 1]]
             for at in range(end - span.logit_rows, end):
                 sampled.append(NOT_FINITE if POISON in history else next_token(states[at]))
                 if at + 1 < stream.prompt_length:
@@ -90,6 +102,8 @@ class Machine:
                 self.last_sampled[span.slot] = max(sampled[-1], 0)
         assert len(sampled) <= self.scheduler.logit_rows
         self.kv |= written
+        if saved:
+            self.cells |= saved
         return sampled
 
     def land(self):
@@ -122,6 +136,8 @@ class Machine:
         held = [page for stream in self.scheduler.running for page in stream.pages]
         assert pool.holders == [held.count(page) for page in range(pool.capacity + 1)]
         assert sorted([*set(held), *pool.free, *pool.idle]) == list(range(1, pool.capacity + 1))
+        if not self.scheduler.running and self.cells is not None:
+            assert self.scheduler.cells.available == self.scheduler.cells.capacity
         if not self.scheduler.running and self.window and not self.batches[-1].copies:
             assert not self.scheduler.windows.pins
 
@@ -134,10 +150,13 @@ def answer(stream):
     return list(stream.tokens[stream.prompt_length :])
 
 
-@pytest.mark.parametrize(("seed", "window"), list(enumerate([0, 0, 65, 100] * 12)))
-def test_random_arrivals_cancellations_pauses_and_evictions(seed, window):
+KINDS = [{}, {}, {"window": 65}, {"window": 100}, {"snapshots": 1}, {"snapshots": 3}, {"snapshots": 20}]
+
+
+@pytest.mark.parametrize(("seed", "kind"), list(enumerate(KINDS * 12)))
+def test_random_arrivals_cancellations_pauses_and_evictions(seed, kind):
     rng = random.Random(seed)
-    machine = Machine(pages=rng.choice([4, 6, 9, 30]), slots=rng.choice([1, 3, 6]), window=window)
+    machine = Machine(pages=rng.choice([4, 6, 9, 30]), slots=rng.choice([1, 3, 6]), **kind)
     streams, cancelled = [], set()
 
     def guess(stream):
@@ -154,6 +173,7 @@ def test_random_arrivals_cancellations_pauses_and_evictions(seed, window):
                 "cache_salt": rng.choice(["", "", "", "other"]),
                 "cache_prompt": rng.random() < 0.9,
                 "prompt_logprobs": rng.random() < 0.1,
+                "boundaries": tuple(rng.sample(range(1, 300), rng.choice([0, 3]))),
             }
             streams.append(machine.add(prompt[-machine.context :] or [1], rng.choice([0, 1, 20, 90]), **options))
         if rng.random() < 0.05 and (still_open := [stream for stream in streams if not stream.closed]):
@@ -275,3 +295,57 @@ def test_windows_are_kept_where_later_requests_start():
     # A shared start is computed a second time, and from then on its window is kept.
     branches = [run(text(2000)[:1000] + text(1500, seed)).cached for seed in (2, 3, 4)]
     assert branches[0] < 100 and min(branches[1:]) >= 1000 - PAGE_TOKENS
+
+
+def test_snapshots_are_left_where_later_requests_start():
+    machine = Machine(pages=200, slots=1, snapshots=12)
+
+    def run(prompt, count=1, **options):
+        stream = machine.add(prompt, count, **options)
+        machine.finish()
+        return stream
+
+    first = run(text(1000), 200, boundaries=(300, 600, 995))
+    assert run([*first.tokens, 1]).cached == 1199
+    # A template that drops the answer's thinking, a second try, and another chat with the same system message.
+    assert run(text(1000)[:998] + text(90, 1)).cached == run(text(1000)).cached == 995
+    assert run(text(1000)[:305] + text(90, 2)).cached == 300
+    # Any other shared start is computed a second time, and from then on it has a snapshot.
+    assert [run([*text(1000)[:800], 100 + each, *text(50)]).cached for each in range(3)] == [300, 800, 800]
+    assert run(text(1000), cache_salt="someone else").cached == run(text(1000), cache_prompt=False).cached == 0
+
+
+def test_an_answer_that_stops_a_step_late_can_be_continued():
+    machine = Machine(snapshots=4)
+    first = machine.add(text(100), 500, stop_tokens=(STOP,))
+    machine.finish()
+    follow_up = machine.add([*first.tokens, *text(20, 1)])
+    machine.finish()
+    assert first.finish == "stop" and follow_up.cached == len(first.tokens)
+
+
+def test_simultaneous_requests_wait_for_a_snapshot_of_their_common_prefix():
+    machine = Machine(pages=32, slots=8, snapshots=4)
+    streams = [machine.add([*text(650), 100 + each, *text(9)]) for each in range(8)]
+    machine.finish()
+    assert [stream.cached for stream in streams] == [0] + [650] * 7
+
+
+@pytest.mark.parametrize(("kept", "read_again"), [(0, 0), (2, 3), (4, 0)])
+def test_only_a_draft_that_is_kept_in_part_is_read_again(kept, read_again):
+    machine = Machine(snapshots=2)
+    stream = machine.add(text(10), 20)
+    machine.step()
+    machine.step(guess=lambda stream: continuation(stream.tokens, kept) + [98] * (4 - kept))
+    machine.finish()
+    assert (stream.accepted, machine.scheduler.totals.prompt_tokens) == (kept, 10 + read_again)
+    assert answer(stream) == continuation(text(10), 20)
+
+
+def test_a_conversation_goes_on_in_the_last_page_of_the_pool():
+    machine = Machine(pages=3, slots=1, snapshots=2)
+    first = machine.add(text(150), 5)
+    machine.finish()
+    second = machine.add([*first.tokens, 1, 2])
+    machine.finish()
+    assert second.cached == 154

@@ -47,6 +47,17 @@ def test_scalar_takes_any_head_size(using, size):
     assert error(dispatcher, "attention_scalar", Heads(size, 2, 1, 1), ("f16", "f16"), {}) <= 1
 
 
+@pytest.mark.parametrize(
+    ("heads", "types", "constants"),
+    [
+        (Heads(320, 5, 1, 1), ("f16", "f16"), {}),
+        (Heads(320, 4, 2, 1, window=100), ("q8_0", "q4_0"), {"block_rows": 8, "block_keys": 32}),
+    ],
+)
+def test_a_subgroup_for_each_part_of_a_wide_head(using, heads, types, constants):
+    assert error(using("attention_fragments_wide", **constants), "attention_fragments_wide", heads, types, {}) <= 1
+
+
 def test_two_row_tiles_in_a_subgroup(using):
     dispatcher = using("attention_fragments_tiled", workgroup=32, block_rows=32, block_keys=32)
     assert error(dispatcher, "attention_fragments_tiled", *CASES["plain"]) <= 1

@@ -101,6 +101,8 @@ QWEN35 = rope("default", partial_rotary_factor=0.25) | {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
+
+
 def as_older_deepseek(checkpoint):
     """Older files have one tensor that expands the latent, and describe the heads in the usual keys."""
 
@@ -111,7 +113,9 @@ def as_older_deepseek(checkpoint):
 
     tensors = {name: each for name, each in checkpoint.tensors.items() if not re.search("attn_[kv]_b", name)}
     for layer in ("blk.0", "blk.1"):
-        both = np.concatenate([values(f"{layer}.attn_k_b.weight").swapaxes(1, 2), values(f"{layer}.attn_v_b.weight")], 1)
+        both = np.concatenate(
+            [values(f"{layer}.attn_k_b.weight").swapaxes(1, 2), values(f"{layer}.attn_v_b.weight")], 1
+        )
         name, rows = f"{layer}.attn_kv_b.weight", both.reshape(-1, both.shape[-1])
         tensors[name] = StoredTensor(name, rows.shape, GGMLQuantizationType.F16, Rows.of(rows, "f16", 0).read_into)
     metadata = {**checkpoint.metadata, "deepseek2.attention.head_count_kv": 2}

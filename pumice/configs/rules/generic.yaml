@@ -50,6 +50,16 @@ rules:
     use: [attention_fragments, attention_scalar]
     evidence: {inherited: "llama.cpp finds matrix tiles slower than scalar code for one query token"}
 
+  - id: attention-wide-heads
+    when: {op: flash_attn, head_size: 257..}
+    use: attention_fragments_wide
+    evidence: {reasoned: "the only kernel on matrix cores whose sums fit the registers at these sizes"}
+
+  - id: attention-wide-heads-decode
+    when: {kernel: attention_fragments_wide, n: 1}
+    set: {block_rows: 8, block_keys: 32}
+    evidence: {reasoned: "one workgroup merges a block's splits, so small blocks finish sooner"}
+
   - id: copy-strided
     when: {op: copy}
     use: copy_strided

@@ -42,3 +42,22 @@ def check_layer_input(dispatcher: "Dispatcher", launch: Launch) -> float:
         inputs = reference.rms_norm(projected[:, 2], 0.1) * weights + embedded[:, 2]
         found = trial.activations(arguments["outputs"], columns, width)
         return excess(found, reference.activate(gates, "gelu") * inputs, FP32 + FORM_ERROR[trial.form])
+
+
+def check_output_gate(dispatcher: "Dispatcher", launch: Launch) -> float:
+    with Trial(dispatcher, launch) as trial:
+        columns, splits, width = 3, 2, 2 * trial.constants["workgroup"] + 64
+        attended, shares = trial.random(columns, width), trial.random(splits, columns, width + 128)
+        arguments: dict[str, Argument] = {
+            "attended": trial.put(attended),
+            "shares": trial.put(shares),
+            "outputs": trial.outputs(columns, width),
+            "width": width,
+            "first_gate": 128,
+            "input_width": width + 128,
+            "split_stride": shares[0].size,
+            "splits": splits,
+        }
+        trial.run((2, columns), arguments)
+        expected = attended / (1 + np.exp(-shares.sum(0, np.float64)[:, 128:]))
+        return excess(trial.activations(arguments["outputs"], columns, width), expected, FP32 + FORM_ERROR[trial.form])

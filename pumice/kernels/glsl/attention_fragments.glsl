@@ -3,7 +3,13 @@
 // Its loop over the keys must be free of branches, or the compiler copies all the sums at each of them.
 #include "half_cache.glsl"
 
+#ifdef SLAB_PER_SUBGROUP
+const uint SLABS = 1;
+#define FIRST_DIM (THREAD / 32 * 64)
+#else
 const uint SLABS = HEAD_SIZE / 64;
+#define FIRST_DIM 0
+#endif
 
 // 16 keys by 64 dimensions of K or V, four chunks in each lane.
 struct Slab {
@@ -17,7 +23,7 @@ Slab load_slab(bool of_values, uint page, uint first_key, uint slab) {
     Slab loaded;
     UNROLL(i, 4) {
         const uint key = first_key + i / 2 * 8 + (of_values ? t * 2 + i % 2 : g);
-        const uint dim = slab * 64 + (of_values ? g : i % 2 * 4 + t) * 8;
+        const uint dim = FIRST_DIM + slab * 64 + (of_values ? g : i % 2 * 4 + t) * 8;
         loaded.chunks[i] = load_cached(of_values ? values : keys, bits, place_of(page, key), dim);
     }
     return loaded;
@@ -66,7 +72,7 @@ void begin_rows(uint first_row) {
     largest = vec4(NOTHING.largest);
     weight = vec4(0);
     UNROLL(own, ROW_TILES * 2) UNROLL(i, SLABS * 2) {
-        own_queries[own * SLABS * 2 + i] = in_use(own) ? load_query(row_of(own), i * 32 + THREAD % 4 * 8) : uvec4(0);
+        own_queries[own * SLABS * 2 + i] = in_use(own) ? load_query(row_of(own), FIRST_DIM + i * 32 + THREAD % 4 * 8) : uvec4(0);
     }
     UNROLL(i, ROW_TILES * SLABS * 8) sums[i] = vec4(0);
 }
@@ -79,8 +85,9 @@ uint key_weights[ROW_TILES * 2 * KEY_OCTETS];  // pairs of halves
 // Plain scores are scaled only on their way into the exponential, where that is free.
 float score_unit() { return SOFT_CAPPED || MASKED ? 1 : score_scale; }
 
-void score_keys(uint first_key, bool masking) {
-    vec4 products[ROW_TILES * KEY_OCTETS];
+vec4 products[ROW_TILES * KEY_OCTETS];
+
+void multiply_keys() {
     UNROLL(i, ROW_TILES * KEY_OCTETS) products[i] = vec4(0);
     UNROLL(i, SLABS * 2) UNROLL(which, 2) UNROLL(octet, KEY_OCTETS) UNROLL(tile, ROW_TILES) {
         const uvec4 key = key_chunk(octet / 2, i / 2, octet % 2 * 2 + i % 2);
@@ -88,6 +95,9 @@ void score_keys(uint first_key, bool masking) {
         const uint at = tile * KEY_OCTETS + octet;
         products[at] = multiply_add(half_of(upper, which), half_of(lower, which), half_of(key, which), products[at]);
     }
+}
+
+void score_products(uint first_key, bool masking) {
     UNROLL(own, ROW_TILES * 2) UNROLL(octet, KEY_OCTETS) UNROLL(side, 2) {
         const uint key = first_key + octet * 8 + THREAD % 4 * 2 + side;
         float score = products[own / 2 * KEY_OCTETS + octet][own % 2 * 2 + side];
@@ -96,6 +106,11 @@ void score_keys(uint first_key, bool masking) {
         else if (masking) score = sees(row_of(own), key) ? score : uintBitsToFloat(0xff800000);
         scores[own * KEY_OCTETS + octet][side] = score;
     }
+}
+
+void score_keys(uint first_key, bool masking) {
+    multiply_keys();
+    score_products(first_key, masking);
 }
 
 // The online softmax: turns scores into key_weights, and rescales what was summed before.
@@ -138,9 +153,24 @@ void end_rows() {
 }
 
 // A lane ends with 16 consecutive dimensions of each slab: eight pairs.
-uint result_dim(uint pair) { return pair / 8 * 64 + THREAD % 4 * 16 + pair % 8 * 2; }
+uint result_dim(uint pair) { return FIRST_DIM + pair / 8 * 64 + THREAD % 4 * 16 + pair % 8 * 2; }
 
 Partial result(uint own, uint pair) {
     const uint at = own / 2 * SLABS * 8 + pair / 8 * 8 + pair % 4 * 2, element = own % 2 * 2 + pair % 8 / 4;
     return Partial(vec2(sums[at][element], sums[at + 1][element]), largest[own], weight[own]);
+}
+
+vec4 normalised_quad(uint own, uint pair) {
+    return vec4(normalised(result(own, pair), row_of(own)), normalised(result(own, pair + 1), row_of(own)));
+}
+
+void emit_rows() {
+    UNROLL(own, ROW_TILES * 2) if (row_of(own) < item.rows) {
+        const uint row = row_of(own);
+        if (item.splits > 1) UNROLL(pair, SLABS * 8) store_split(row, result_dim(pair), result(own, pair));
+        else UNROLL(octet, SLABS * 2) {
+            store_octet(outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + result_dim(octet * 4),
+                        normalised_quad(own, octet * 4), normalised_quad(own, octet * 4 + 2));
+        }
+    }
 }

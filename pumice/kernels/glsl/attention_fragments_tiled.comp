@@ -49,21 +49,6 @@ void attend_block(uint first_key, bool masking) {
     add_values();
 }
 
-vec4 normalised_quad(uint own, uint pair) {
-    return vec4(normalised(result(own, pair), row_of(own)), normalised(result(own, pair + 1), row_of(own)));
-}
-
-void emit_rows() {
-    UNROLL(own, ROW_TILES * 2) if (row_of(own) < item.rows) {
-        const uint row = row_of(own);
-        if (item.splits > 1) UNROLL(pair, SLABS * 8) store_split(row, result_dim(pair), result(own, pair));
-        else UNROLL(octet, SLABS * 2) {
-            store_octet(outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + result_dim(octet * 4),
-                        normalised_quad(own, octet * 4), normalised_quad(own, octet * 4 + 2));
-        }
-    }
-}
-
 void main() {
     if (!load_item()) return;
     page = item.first_page;

@@ -3,16 +3,13 @@
 // over each head, queries that grow with their position, or a quantised cache.
 // One thread per pair, and whole heads in each workgroup.
 #include "common.glsl"
-#extension GL_EXT_shader_16bit_storage : require
-#include "kv_cache.glsl"
+#include "cache_store.glsl"
 
 layout(constant_id = 1) const bool HEAD_NORMED = false;
 layout(constant_id = 2) const bool BIASED = false;
 layout(constant_id = 3) const bool VALUES_NORMED = false;  // as well, but without weights
 layout(constant_id = 4) const bool QUERIES_ONLY = false;
 layout(constant_id = 5) const bool QUERIES_GROW = false;
-
-layout(buffer_reference, buffer_reference_align = 2) buffer Halves { float16_t at[]; };
 
 layout(push_constant) uniform Arguments {
     ReadPairs shares, bias;
@@ -28,14 +25,6 @@ layout(push_constant) uniform Arguments {
 const uint HEAD_PAIRS = HEAD_SIZE / 2;
 const uint WORKGROUP_PAIRS = WORKGROUP / HEAD_PAIRS * HEAD_PAIRS;
 
-shared vec2 pairs[WORKGROUP];
-
-void share(vec2 pair) {
-    barrier();
-    pairs[THREAD] = pair;
-    barrier();
-}
-
 // A Hadamard transform. Applied to queries and keys alike it leaves their products unchanged, and it spreads the
 // keys' few large dimensions over the rest, so that they lose less to quantisation.
 vec2 mixed(uint pair) {
@@ -43,29 +32,6 @@ vec2 mixed(uint pair) {
     vec2 sum = vec2(0);
     UNROLL(i, run) sum += pairs[pair / run * run + i] * (bitCount(i & pair) % 2 == 0 ? 1.0 : -1.0);
     return vec2(sum.x + sum.y, sum.x - sum.y) * inversesqrt(2.0 * run);
-}
-
-// A word takes its quants in the order of unpack_cached's masks: evens in the low half, odds in the high one.
-void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
-    if (bits == 16) {
-        cache.at[cache_index(16, place, head, dim)] = packHalf2x16(pairs[THREAD]);
-        return;
-    }
-    if (dim % (32 / bits) != 0) return;
-    float extreme = 0, checksum = 0;
-    UNROLL(i, 32) {
-        const float value = pairs[THREAD / 16 * 16 + i / 2][i % 2];
-        extreme = abs(value) > abs(extreme) ? value : extreme;
-        checksum += value;
-    }
-    const float zero = float(1 << bits - 1), scale = isnan(checksum) ? checksum : extreme / (bits == 8 ? 127 : -8);
-    uint word = 0;
-    for (uint i = 0; i < 16 / bits; i++) {
-        const uvec2 quants = uvec2(clamp(roundEven(pairs[THREAD + i] * (scale == 0 ? 0 : 1 / scale)) + zero, 0, 2 * zero - 1));
-        word |= (quants.x | quants.y << 16) << i * bits;
-    }
-    cache.at[cache_index(bits, place, head, dim)] = word;
-    if (dim % 32 == 0) Halves(cache).at[cache_scale_index(bits, place, head, dim)] = float16_t(scale);
 }
 
 void main() {
