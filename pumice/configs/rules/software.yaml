@@ -17,6 +17,11 @@ rules:
     set: {tile_columns: 1}
     evidence: {measured: "lavapipe 26.2, AVX2, SmolLM2-135M Q8_0: 64 ms of CPU a step, against 96 with eight columns"}
 
+  - id: software-few-loads-ahead
+    when: {class: software, kernel: attention_scalar}
+    set: {ahead: 2}
+    evidence: {reasoned: "a CPU has no latency to hide, and unrolled code is slow to compile"}
+
   - id: lavapipe-matrices-only-at-8-lanes
     when: {driver: lavapipe, subgroup_size: 9..}
     withdraw: [matrix_shapes, fragment_order]

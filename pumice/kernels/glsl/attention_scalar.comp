@@ -9,52 +9,78 @@ const uint ROW_QUADS = BLOCK_ROWS / 4;
 const uint PARTS = WORKGROUP / (CHUNKS * ROW_QUADS);
 #include "attention_parts.glsl"
 
-shared uvec4 block_queries[BLOCK_ROWS * CHUNKS];
+layout(constant_id = 3) const uint AHEAD = 8;  // loads in flight in each thread
+
+const uint KEY_BATCH = CHUNKS % AHEAD == 0 ? AHEAD : 4;
+
+shared vec4 block_queries[ROW_QUADS * HEAD_SIZE];  // one dimension of four rows
 shared vec4 scores[ROW_QUADS * BLOCK_KEYS];
-shared uint key_places[BLOCK_KEYS];
+
+uvec4 loaded_values[AHEAD];
+
+void stage_queries() {
+    for (uint task = THREAD; task < ROW_QUADS * CHUNKS; task += WORKGROUP) {
+        vec4 dims[8];
+        UNROLL(row, 4) {
+            const uvec4 query = load_query(task / CHUNKS * 4 + row, task % CHUNKS * 8);
+            UNROLL(i, 8) dims[i][row] = unpackHalf2x16(query[i / 2])[i % 2];
+        }
+        UNROLL(i, 8) block_queries[task * 8 + i] = dims[i];
+    }
+}
 
 void score_block(uint first_key) {
     for (uint task = THREAD; task < ROW_QUADS * BLOCK_KEYS; task += WORKGROUP) {
-        const uint key = first_key + task % BLOCK_KEYS, first_row = task / BLOCK_KEYS * 4;
-        if (key >= item.end_key || first_row >= item.rows) continue;
+        const uint key = first_key + task % BLOCK_KEYS, quad = task / BLOCK_KEYS;
+        if (key >= item.end_key || quad * 4 >= item.rows) continue;
         const uint place = place_of(page_of(key), key);
         vec4 products = vec4(0);
-        for (uint first_chunk = 0; first_chunk < CHUNKS; first_chunk += 4) UNROLL(i, 4) {
-            const uvec4 stored = load_cached(keys, KEY_BITS, place, (first_chunk + i) * 8);
-            UNROLL(row, 4) {
-                const uvec4 query = block_queries[(first_row + row) * CHUNKS + first_chunk + i];
-                UNROLL(pair, 4) products[row] += dot(unpackHalf2x16(query[pair]), cached_floats(stored, KEY_BITS, pair));
+        [[dont_unroll]] for (uint dim = 0; dim < HEAD_SIZE; dim += 8 * KEY_BATCH) {
+            uvec4 stored[KEY_BATCH];
+            UNROLL(i, KEY_BATCH) stored[i] = load_cached(keys, KEY_BITS, place, dim + i * 8);
+            UNROLL(i, 8 * KEY_BATCH) {
+                products += block_queries[quad * HEAD_SIZE + dim + i] * cached_floats(stored[i / 8], KEY_BITS, i % 8 / 2)[i % 2];
             }
         }
-        UNROLL(row, 4) products[row] = masked_score(scaled_score(products[row]), first_row + row, key);
+        UNROLL(row, 4) products[row] = masked_score(scaled_score(products[row]), quad * 4 + row, key);
         scores[task] = products;
-        if (first_row == 0) key_places[task] = place;
     }
+}
+
+// A batch lies within one page.
+void load_values(uint first_key) {
+    const uint page = page_of(first_key);
+    UNROLL(i, AHEAD) loaded_values[i] = load_cached(values, VALUE_BITS, place_of(page, first_key + i), THREAD % CHUNKS * 8);
 }
 
 void main() {
     if (!load_item()) return;
-    for (uint i = THREAD; i < BLOCK_ROWS * CHUNKS; i += WORKGROUP) block_queries[i] = load_query(i / CHUNKS, i % CHUNKS * 8);
+    stage_queries();
 
     const uint chunk = THREAD % CHUNKS, quad = THREAD / CHUNKS % ROW_QUADS, part = THREAD / (CHUNKS * ROW_QUADS);
     const bool adds_values = part < PARTS && quad * 4 < item.rows;
     vec4 largest = vec4(NOTHING.largest), weight = vec4(0), sums[8];
     UNROLL(dim, 8) sums[dim] = vec4(0);
     for (uint first_key = item.first_key; first_key < item.end_key; first_key += BLOCK_KEYS) {
+        load_values(first_key + part * AHEAD);
         barrier();
         score_block(first_key);
         barrier();
         const uint count = adds_values ? min(BLOCK_KEYS, item.end_key - first_key) : 0;
-        const vec4 before = largest;
-        for (uint key = part; key < count; key += PARTS) largest = max(largest, scores[quad * BLOCK_KEYS + key]);
-        const vec4 keep = exp2(before - largest);
-        weight *= keep;
-        UNROLL(dim, 8) sums[dim] *= keep;
-        for (uint key = part; key < count; key += PARTS) {
-            const uvec4 stored = load_cached(values, VALUE_BITS, key_places[key], chunk * 8);
-            const vec4 share = exp2(scores[quad * BLOCK_KEYS + key] - largest);
-            weight += share;
-            UNROLL(dim, 8) sums[dim] += share * cached_floats(stored, VALUE_BITS, dim / 2)[dim % 2];
+        for (uint first = part * AHEAD; first < count; first += PARTS * AHEAD) {
+            if (first != part * AHEAD) load_values(first_key + first);
+            vec4 batch[AHEAD], top = largest;
+            UNROLL(i, AHEAD) batch[i] = first + i < count ? scores[quad * BLOCK_KEYS + first + i] : vec4(UNSEEN);
+            UNROLL(i, AHEAD) top = max(top, batch[i]);
+            const vec4 keep = exp2(largest - top);
+            largest = top;
+            weight *= keep;
+            UNROLL(dim, 8) sums[dim] *= keep;
+            UNROLL(i, AHEAD) {
+                const vec4 share = exp2(batch[i] - largest);
+                weight += share;
+                UNROLL(dim, 8) sums[dim] += share * cached_floats(loaded_values[i], VALUE_BITS, dim / 2)[dim % 2];
+            }
         }
     }
 

@@ -23,10 +23,11 @@ void load_step(uint slot, uint turn) {
 
 void multiply_step(uint slot, uint turn) {
     const uint lane = THREAD % 32, k = own_step(turn) * 64 + lane % 4 * 16;
+    const float counted = float(counts(turn));  // a branch would keep later loads from starting early
     UNROLL(column, TILE_COLUMNS) {
 #ifdef INT_DOT
         const ivec4 bytes = ivec4(inputs.at[q8_chunk_index(STEPS, own_column(column), k)]);
-        const vec2 scale_and_sum = ReadPairs(inputs).at[q8_scale_index(STEPS, own_column(column), k)];
+        const vec2 scale_and_sum = ReadPairs(inputs).at[q8_scale_index(STEPS, own_column(column), k)] * counted;
         UNROLL(tile, TILES) {
             const Cell cell = cells[slot * TILES + tile];
             ivec2 dots = ivec2(0);
@@ -36,7 +37,7 @@ void multiply_step(uint slot, uint turn) {
         }
 #else
         UNROLL(quad, 4) {
-            const vec4 x = ReadQuads(inputs).at[own_column(column) * STEPS * 16 + k / 4 + quad];
+            const vec4 x = ReadQuads(inputs).at[own_column(column) * STEPS * 16 + k / 4 + quad] * counted;
             UNROLL(tile, TILES) UNROLL(row, 2) {
                 const vec4 w = float_weights(cells[slot * TILES + tile], lane, row, quad);
                 const uint at = tile * TILE_COLUMNS + column;
@@ -57,12 +58,13 @@ void main() {
     begin_weights(weights);
 
     UNROLL(i, TILES * TILE_COLUMNS) sums[i] = vec2(0);
-    [[dont_unroll]] for (uint first = 0; first < TEAM_STEPS; first += AHEAD) {
+    [[dont_unroll]] for (uint first = 0; first < LAST_BATCH; first += AHEAD) {
         UNROLL(slot, AHEAD) {
-            if (counts(first + slot)) multiply_step(slot, first + slot);
-            if (first + AHEAD < TEAM_STEPS) load_step(slot, first + AHEAD + slot);
+            multiply_step(slot, first + slot);
+            load_step(slot, first + AHEAD + slot);
         }
     }
+    UNROLL(slot, TEAM_STEPS - LAST_BATCH) multiply_step(slot, LAST_BATCH + slot);
 
     UNROLL(tile, TILES) UNROLL(column, TILE_COLUMNS) {
         const vec2 sum = sums[tile * TILE_COLUMNS + column] * gains[tile];

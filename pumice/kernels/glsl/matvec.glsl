@@ -8,6 +8,7 @@ layout(constant_id = 3) const uint AHEAD = 1;  // steps whose loads are in fligh
 const uint TILES = TILE_ROWS / 16;
 const uint TEAMS = WORKGROUP / 32;
 const uint TEAM_STEPS = CEIL_DIV(STEPS, TEAMS);
+const uint LAST_BATCH = (TEAM_STEPS - 1) / AHEAD * AHEAD;  // the turn from which nothing is left to load
 const bool RAGGED = STEPS % TEAMS + TEAM_STEPS % AHEAD != 0;
 const uint OUTPUT_PAIRS = TILE_ROWS / 2 / TILES_PER_OUTPUT;
 const uint SQUARE_PARTS = 8;
@@ -23,7 +24,7 @@ uint batch_column(uint column) { return first_column + min(gl_WorkGroupID.y * TI
 uint own_column(uint column) { return source_column(batch_column(column)); }
 uint unclamped_step(uint turn) { return THREAD / 32 * TEAM_STEPS + turn; }
 uint own_step(uint turn) { return RAGGED ? min(unclamped_step(turn), STEPS - 1) : unclamped_step(turn); }
-bool counts(uint turn) { return !RAGGED || (turn < TEAM_STEPS && unclamped_step(turn) < STEPS); }
+bool counts(uint turn) { return STEPS % TEAMS == 0 || unclamped_step(turn) < STEPS; }
 
 uint partial_index(uint part, uint column, uint tile, uint pair) {
     return ((part * TILE_COLUMNS + column) * TILES + tile) * 8 + pair;

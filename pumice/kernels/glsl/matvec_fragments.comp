@@ -54,14 +54,13 @@ void main() {
     begin_weights(weights);
 
     UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
-    const uint last_batch = (TEAM_STEPS - 1) / AHEAD * AHEAD;
-    [[dont_unroll]] for (uint first = 0; first < last_batch; first += AHEAD) {
+    [[dont_unroll]] for (uint first = 0; first < LAST_BATCH; first += AHEAD) {
         UNROLL(slot, AHEAD) {
             multiply_step(slot, first + slot, true);
             load_weights(slot, first + AHEAD + slot);
         }
     }
-    UNROLL(slot, TEAM_STEPS - last_batch) multiply_step(slot, last_batch + slot, last_batch + slot + 1 < TEAM_STEPS);
+    UNROLL(slot, TEAM_STEPS - LAST_BATCH) multiply_step(slot, LAST_BATCH + slot, LAST_BATCH + slot + 1 < TEAM_STEPS);
 
     UNROLL(tile, TILES) UNROLL(octet, OCTETS) UNROLL(side, 2) {
         const uint column = octet * 8 + lane % 4 * 2 + side;
