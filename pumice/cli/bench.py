@@ -23,7 +23,17 @@ from pumice.bench.shapes import MIXES, SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.bench.timing import Timer, Timing, Workload
 from pumice.cli.bench_ops import bench_ops
-from pumice.cli.model_options import AsJson, Device, KeyType, Model, Repo, Rules, ValueType, engine_settings
+from pumice.cli.model_options import (
+    AsJson,
+    Device,
+    HostExperts,
+    KeyType,
+    Model,
+    Repo,
+    Rules,
+    ValueType,
+    engine_settings,
+)
 from pumice.engine.protocol import GREEDY, EngineInfo, EngineSettings, Sampling
 from pumice.errors import PumiceError
 from pumice.models.gguf_writer import write_gguf
@@ -52,6 +62,7 @@ def streams(
     rules: Rules = None,
     key_type: KeyType = "f16",
     value_type: ValueType = "f16",
+    host_experts: HostExperts = 0,
     as_json: AsJson = False,
     _: Ignored = None,
 ) -> None:
@@ -60,7 +71,7 @@ def streams(
     sizes = [(prompt, 0) for prompt in numbers(prompts) if prompt] + [(0, count) for count in numbers(counts) if count]
     workloads = [Workload(prompt, count, depth) for depth in numbers(depths) for prompt, count in sizes]
     info, timings = measure(
-        engine_settings(model, repo, device, rules, key_type, value_type), workloads, repeats, sampled
+        engine_settings(model, repo, device, rules, key_type, value_type, host_experts), workloads, repeats, sampled
     )
     show([tables.bench_record(info, each) for each in timings], as_json, tables.bench_table)
 
@@ -148,15 +159,17 @@ def compare(
     rules: Rules = None,
     key_type: KeyType = "f16",
     value_type: ValueType = "f16",
+    host_experts: HostExperts = 0,
 ) -> None:
     """pumice beside llama.cpp, on the same GGUF file."""
     chosen = comparison_rows.parse_rows(rows)
-    settings = engine_settings(model, repo, device, rules, key_type, value_type)
+    settings = engine_settings(model, repo, device, rules, key_type, value_type, host_experts)
     if not Path(settings.model).is_file():
         raise PumiceError(f"{settings.model} is not a GGUF file, which llama.cpp needs")
     if not out.parent.is_dir():
         raise PumiceError(f"cannot write {out}.json: there is no folder {out.parent}")
     flags = ["-m", settings.model, "-ctk", key_type, "-ctv", value_type, *(["-dev", device] if device else [])]
+    flags += ["-ncmoe", str(host_experts)] if host_experts else []
     other = Peer(peer, flags + shlex.split(peer_flags))
     comparison = Comparison(settings, other, chosen, repeats, Limits(bandwidth * 1e9 or None, tflops * 1e12 or None))
     try:

@@ -8,14 +8,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pumice.cli.flag_values import (
+    all_layers,
     bias,
     boolean,
     choice,
     file_lines,
     file_text,
+    first_of,
     host_names,
+    host_patterns,
     json_object,
     json_object_file,
+    layer_count,
     number,
     on_off_auto,
     one,
@@ -62,6 +66,14 @@ ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
         ("--spec-draft-n-max --draft-max --draft-n --draft N $SPEC_DRAFT_N_MAX", "max_draft", whole(0), "per step"),
         ("--deterministic", "deterministic", boolean, "answers do not depend on what else is running"),
         ("--hang-timeout SECONDS", "hang_timeout", whole(1), "replace an engine that is silent this long (60)"),
+    ],
+    "Weights in host memory, for the GPU to read": [
+        ("-ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS", "gpu_layers", layer_count, "all but the last N layers'"),
+        ("-cmoe --cpu-moe $CPU_MOE", "host_expert_layers", all_layers, "all experts"),
+        ("-ncmoe --n-cpu-moe N $N_CPU_MOE", "host_expert_layers", whole(0), "the first N layers' experts"),
+        ("-ot --override-tensor RULES $OVERRIDE_TENSOR", "host_tensors", host_patterns, "such as ffn_down_exps=CPU"),
+        ("-fit --fit [on|off] $FIT", "fit", boolean, "whatever does not fit the device, experts first (on)"),
+        ("-fitt --fit-target MIB $FIT_TARGET", "spare_memory", first_of(whole(0)), "memory to leave free (1024)"),
     ],
     "Device and kernels": [
         ("-dev --device NAME $DEVICE", "devices", words, "such as Vulkan0 (default: the best one)"),
@@ -137,8 +149,7 @@ IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in
 # These change speed or memory at most. Each is accepted, with a line in the log that gives the reason.
 WITHOUT_EFFECT = {
     "the whole model runs on one device": """
-        -ngl --gpu-layers --n-gpu-layers N $N_GPU_LAYERS; -cmoe --cpu-moe $CPU_MOE; -ncmoe --n-cpu-moe N $N_CPU_MOE;
-        -ot --override-tensor RULES $OVERRIDE_TENSOR; -sm --split-mode MODE $SPLIT_MODE; --no-host $NO_HOST;
+        -sm --split-mode MODE $SPLIT_MODE; --no-host $NO_HOST;
         -ts --tensor-split SHARES $TENSOR_SPLIT; -kvo --kv-offload / -nkvo --no-kv-offload $KV_OFFLOAD;
         --op-offload / --no-op-offload""",
     "no model work runs on the CPU": """
@@ -153,8 +164,7 @@ WITHOUT_EFFECT = {
         -kvu --kv-unified / -no-kvu --no-kv-unified $KV_UNIFIED; --warmup / --no-warmup; --perf / --no-perf $PERF;
         -bs --backend-sampling $BACKEND_SAMPLING""",
     "pumice sizes steps and the KV pool to the device": """
-        -ub --ubatch-size N $UBATCH; -fit --fit [on|off] $FIT; -fitt --fit-target MIB $FIT_TARGET;
-        -fitc --fit-ctx N $FIT_CTX""",
+        -ub --ubatch-size N $UBATCH; -fitc --fit-ctx N $FIT_CTX""",
     "prefixes are cached in the KV pool": """
         -cram --cache-ram MIB $CACHE_RAM; --cache-reuse N $CACHE_REUSE; --swa-full $SWA_FULL; --slot-save-path PATH;
         -ctxcp --ctx-checkpoints --swa-checkpoints N $CTX_CHECKPOINTS; -dt --defrag-thold N $DEFRAG_THOLD; --keep N;

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -61,6 +62,35 @@ def number(least: float = -math.inf, most: float = math.inf, kind: type[float] =
 
 def whole(least: int, most: float = math.inf) -> Callable[[str], float]:
     return number(least, most, int)
+
+
+def first_of(convert: Callable[[str], float]) -> Callable[[str], float]:
+    """Of a list with a value for each device."""
+    return lambda value: convert(words(value)[0])
+
+
+def layer_count(value: str) -> float:
+    return -1 if value.lower() in ("auto", "all") else whole(-2)(value)
+
+
+def all_layers(value: str) -> int:
+    return sys.maxsize * boolean(value)
+
+
+def host_patterns(value: str) -> tuple[str, ...]:
+    """Only one device is used, so rules that name a device change nothing."""
+    rules = [rule.rpartition("=") for rule in words(value)]
+    for pattern, _, _ in rules:
+        try:
+            re.compile(pattern or "(")
+        except re.error:
+            raise ValueError(f"expected rules such as ffn_.*_exps=CPU, not {value!r}") from None
+    # The first rule that matches a tensor decides.
+    return tuple(
+        "^" + "".join(f"(?!.*(?:{kept}))" for kept, _, _ in rules[:index]) + f".*(?:{pattern})"
+        for index, (pattern, _, place) in enumerate(rules)
+        if place.upper().startswith("CPU")
+    )
 
 
 def prefix(value: str) -> str:

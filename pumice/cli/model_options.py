@@ -15,6 +15,7 @@ AsJson = Annotated[bool, Option("--json", help="Print JSON instead of a table.")
 Rules = Annotated[list[Path] | None, Option("--rules", help="Kernel rules that override the built-in ones.")]
 KeyType = Annotated[str, Option("-ctk", "--cache-type-k", help="f16, q8_0 or q4_0.")]
 ValueType = Annotated[str, Option("-ctv", "--cache-type-v", help="f16, q8_0 or q4_0.")]
+HostExperts = Annotated[int, Option("-ncmoe", "--n-cpu-moe", min=0, help="Layers whose experts stay in host memory.")]
 
 
 def engine_settings(
@@ -24,6 +25,7 @@ def engine_settings(
     rules: list[Path] | None,
     key_type: str,
     value_type: str,
+    host_expert_layers: int = 0,
 ) -> EngineSettings:
     quantise = None
     if repo and not model:
@@ -35,5 +37,11 @@ def engine_settings(
         raise PumiceError("name one model, with -m FILE or -hf REPO")
     rule_files = tuple(map(str, rules or ()))
     return EngineSettings(
-        model, quantise, key_type=key_type, value_type=value_type, device=device, rule_files=rule_files
+        model,
+        quantise,
+        key_type=key_type,
+        value_type=value_type,
+        device=device,
+        rule_files=rule_files,
+        host_expert_layers=host_expert_layers,
     )

@@ -1,6 +1,6 @@
 """What goes into the engine and what comes out. Plain, picklable data with light imports."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -24,6 +24,11 @@ class EngineSettings:
     ngram: bool = True  # draft tokens by looking them up in the request's own text
     max_draft: int = 15  # 0 turns all speculation off
     deterministic: bool = False
+    gpu_layers: int = -1  # the last layers, whose weights are on the device; -1 is all
+    host_expert_layers: int = 0  # the first layers, whose experts stay in host memory
+    host_tensors: tuple[str, ...] = ()  # and so do tensors whose names match one of these patterns
+    fit: bool = True  # and more, if the model would not fit otherwise
+    spare_memory: int = 1024  # MiB to leave free on the device
     device: str | None = None
     profile: str | None = None  # choose kernels as for this device profile
     rule_files: tuple[str, ...] = ()
@@ -59,7 +64,7 @@ class Request:
     """One sequence to continue. For several choices, send one request each: their prompt is computed once."""
 
     id: int  # unique among the open requests
-    prompt: list[int]
+    prompt: Sequence[int]
     sampling: Sampling = Sampling()
     max_tokens: int | None = None  # None runs to the end of the context; 0 only reads the prompt
     stop_tokens: tuple[int, ...] = ()  # end of generation; the one that ends it is the output's last token
@@ -68,6 +73,7 @@ class Request:
     grammar: str | None = None  # in llguidance's form
     cache_prompt: bool = True
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
+    boundaries: tuple[int, ...] = ()  # where the prompt's messages end: recurrent models keep snapshots there
 
 
 @dataclass(frozen=True)

@@ -72,6 +72,7 @@ def load_experts(
         gate, up = (_rows(reader, f"{layer}.ffn_{part}_exps", hidden, width, biased) for part in ("gate", "up"))
     down = _rows(reader, f"{layer}.ffn_down_exps", width, hidden, reader.has(f"{layer}.ffn_down_exps.bias"))
     router, shared = _load_router(reader, layer, width, routing), _load_shared(reader, layer, width)
+    model.expert_share = used / count
     model.most_tokens = min(model.most_tokens, MOST_PICKS // (used + MAX_SPLITS * bool(shared)))
     matrices = stack_experts(reader.layout, gate, up), stack_experts(reader.layout, down)
     return MixtureOfExperts(reader.norm(f"{layer}.{norm}", width), Experts(router, *matrices, activation, shared))

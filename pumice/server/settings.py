@@ -27,6 +27,11 @@ class Settings:
     ngram: bool = EngineSettings.ngram
     max_draft: int = EngineSettings.max_draft
     deterministic: bool = False
+    gpu_layers: int = EngineSettings.gpu_layers
+    host_expert_layers: int = 0
+    host_tensors: tuple[str, ...] = ()
+    fit: bool = True
+    spare_memory: int = EngineSettings.spare_memory
     device: str | None = None
     profile: str | None = None
     rule_files: tuple[str, ...] = ()

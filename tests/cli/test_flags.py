@@ -38,13 +38,15 @@ def test_a_command_line_as_people_write_it():
         context=32768,
         key_type="q8_0",
         value_type="q8_0",
+        gpu_layers=999,
+        host_tensors=("^.*(?:.ffn_.*_exps.)",),
         aliases=("one", "two"),
         page=False,
         port=5800,
         chat_template_kwargs={"enable_thinking": False},
         request_defaults={"temperature": 0.6, "top_k": 20, "n_predict": -1, "presence_penalty": -0.5},
     )
-    for word in ("-ngl", "-fa", "-ot", "draft-mtp", "--mmproj", "--no-mmap", "q5_1"):
+    for word in ("-fa", "draft-mtp", "--mmproj", "--no-mmap", "q5_1"):
         assert any(word in note for note in notes)
 
 

@@ -22,7 +22,7 @@ def server(tiny_model):
 @pytest.fixture(scope="module")
 def locked(tiny_model):
     flags = ["--api-key", "first-secret,second-secret", "--cors-origins", f"{FRIEND}/", "--api-prefix", "/llm", "-v"]
-    flags += ["--allowed-hosts", "llm.test,*.lab.test", "-a", "mine", "-n", 3, "--ignore-eos", "-ngl", 99]
+    flags += ["--allowed-hosts", "llm.test,*.lab.test", "-a", "mine", "-n", 3, "--ignore-eos", "-ub", 512]
     with Server("-m", tiny_model, *SMALL, *flags) as running:
         yield running
 
@@ -97,7 +97,7 @@ def test_the_prefix(locked):
 def test_flags_reach_requests(locked):
     reply = locked.ask("/llm/v1/completions", {"prompt": "hello"}, KEY).json()
     assert (reply["model"], reply["usage"]["completion_tokens"]) == ("mine", 3)
-    assert locked.log.count("-ngl has no effect") == 1
+    assert locked.log.count("-ub has no effect") == 1
 
 
 def test_nothing_private_is_shown(locked):
