@@ -69,5 +69,5 @@ def read_chunks(file: Path, tokenizer: Tokenizer, size: int) -> list[list[int]]:
     if len(tokens) < size:
         raise PumiceError(f"{file} has {len(tokens)} tokens, fewer than one chunk of {size}; lower -c")
     # Where the model wants a BOS token, it takes the place of each chunk's first.
-    bos = tokenizer.encode("", add_special=True)[:1]
+    bos = tokenizer.with_bos([])
     return [bos + tokens[start + len(bos) : start + size] for start in range(0, len(tokens) - size + 1, size)]

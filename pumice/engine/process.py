@@ -6,6 +6,7 @@ watch. The child gets the port and a secret on its standard input, and sends the
 
 import logging
 import logging.handlers
+import math
 import os
 import pickle
 import queue
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 LENGTH = struct.Struct("<Q")
 STATS_SECONDS = 0.1
+INTAKE_SECONDS = 0.005
 EXIT_SECONDS = 1.0  # how long the engine may take to free the device once its server has gone
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
@@ -150,7 +152,8 @@ def obey(engine: "Engine", link: Link) -> bool:
         time.sleep(0.001)
         link.flush()
     wait = not engine.busy
-    while wait or not link.inbox.empty():
+    deadline = time.monotonic() + INTAKE_SECONDS if engine.busy else math.inf
+    while wait or (not link.inbox.empty() and time.monotonic() < deadline):  # a flood must not hold up the streams
         wait = False
         match link.inbox.get():
             case Request() as request:

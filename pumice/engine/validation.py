@@ -2,6 +2,8 @@
 
 import math
 
+import numpy as np
+
 from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, EngineInfo, Request
 
 MAX_DRY_ALLOWED_LENGTH = 128
@@ -15,7 +17,7 @@ def objection(request: Request, info: EngineInfo) -> str | None:
         return f"the prompt ({len(request.prompt)} tokens) exceeds the context size ({info.context} tokens)"
     biased = [token for token, _ in sampling.logit_bias]
     for name, tokens in (("prompt", request.prompt), ("logit_bias", biased), ("stop_tokens", request.stop_tokens)):
-        if tokens and not (min(tokens) >= 0 and max(tokens) < info.vocabulary):
+        if tokens and not (np.min(tokens) >= 0 and np.max(tokens) < info.vocabulary):
             return f"{name} has a token id outside 0 to {info.vocabulary - 1}"
     if len(biased) + len(request.stop_tokens) >= 2 * MAX_LOGIT_BIASES:
         return f"logit_bias and stop_tokens must together name fewer than {2 * MAX_LOGIT_BIASES} tokens"

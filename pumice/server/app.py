@@ -1,6 +1,7 @@
 """The HTTP application: which path speaks which dialect."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -10,6 +11,7 @@ from starlette.types import Lifespan
 
 from pumice.errors import PumiceError
 from pumice.server.body import Fields
+from pumice.server.bulk import Bulk, is_bulky
 from pumice.server.dialects import lookups
 from pumice.server.dialects.anthropic import MessagesBody, MessagesReply, count_tokens
 from pumice.server.dialects.chat import ChatBody, ChatReply
@@ -24,6 +26,7 @@ from pumice.server.service import Service
 from pumice.server.transport import GeneratedResponse, read_body
 
 Body = TypeVar("Body", bound=Fields)
+Answer = Callable[[Body, Service], Reply | JSON]
 
 HEAVY_BODY_BYTES = 4096  # about a millisecond of templating and tokenizing
 SCHEMAS = "#/components/schemas/"
@@ -36,28 +39,28 @@ class App(FastAPI):
         super().__init__(title="pumice", lifespan=lifespan, docs_url=None, redoc_url=None)
         self.state.service = None
         self._bodies: list[type[Fields]] = []
+        self._bulk: Bulk | None = None
 
-    def accept(self, body_type: type[Body], answer: Callable[[Body, Service], Reply | JSON], *paths: str) -> None:
+    def accept(self, body_type: type[Body], answer: Answer[Body], *paths: str) -> None:
         """Adds a POST endpoint. FastAPI is not given the body: it would insist on a content type."""
 
         async def endpoint(request: Request) -> Response:
             service = ready_service(request)
             service.check_queue()
             raw = await read_body(request)
-            heavy = len(raw) > HEAVY_BODY_BYTES
-            body = await service.work(lambda: body_type.from_json(raw), heavy)
-            stream = False
-            if isinstance(body, GenerationFields):
-                stream, heavy = body.stream, heavy or body.builds_grammar or service.defaults.builds_grammar
-
-            def respond() -> Response:
-                result = answer(body, service)
-                return (
-                    GeneratedResponse(service, result, stream) if isinstance(result, Reply) else json_response(result)
+            if is_bulky(raw):
+                result = await self._bulk_for(service).run(partial(read_and_answer, body_type, answer, raw))
+            elif len(raw) > HEAVY_BODY_BYTES:
+                result = await service.in_thread(
+                    partial(read_and_answer, body_type, answer, raw, service), service.workers
                 )
-
-            # Chat templates run in a process of their own, and `respond` waits for it.
-            return await service.work(respond, heavy, blocks=isinstance(body, ConversationFields))
+            else:
+                work = partial(answered, answer, body := body_type.from_json(raw), service)
+                if isinstance(body, GenerationFields) and (body.builds_grammar or service.defaults.builds_grammar):
+                    result = await service.in_thread(work, service.workers)
+                else:  # a chat waits for its template, which runs in a process of its own
+                    result = await service.in_thread(work) if isinstance(body, ConversationFields) else work()
+            return GeneratedResponse(service, result) if isinstance(result, Reply) else result
 
         self._bodies.append(body_type)
         body_type.model_rebuild()  # now, and not during the first request
@@ -72,6 +75,11 @@ class App(FastAPI):
                 openapi_extra={"requestBody": {"required": True, "content": content}},
             )
 
+    def _bulk_for(self, service: Service) -> Bulk:
+        if self._bulk is None or self._bulk.service is not service:
+            self._bulk = Bulk(service)
+        return self._bulk
+
     def openapi(self) -> JSON:
         document = super().openapi()
         _, schemas = models_json_schema(
@@ -79,6 +87,15 @@ class App(FastAPI):
         )
         document.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
         return document
+
+
+def answered(answer: Answer[Body], body: Body, service: Service) -> Reply | Response:
+    result = answer(body, service)
+    return result if isinstance(result, Reply) else json_response(result)
+
+
+def read_and_answer(body_type: type[Body], answer: Answer[Body], raw: bytes, service: Service) -> Reply | Response:
+    return answered(answer, body_type.from_json(raw), service)
 
 
 def create_app(lifespan: Lifespan[Any] | None = None) -> FastAPI:

@@ -29,6 +29,9 @@ class ApiError(PumiceError):
         self.status = status
         self.param = param  # the request field at fault
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return rebuilt, (type(self), str(self)), vars(self)
+
     @property
     def type(self) -> str:
         return ERROR_TYPES.get(self.status, "invalid_request_error")
@@ -42,6 +45,11 @@ class ApiError(PumiceError):
     def as_anthropic(self) -> JSON:
         kind = ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
+
+
+def rebuilt(kind: type[ApiError], message: str) -> ApiError:
+    """For pickle, which would call the constructor with the message alone."""
+    return kind.__new__(kind, message)
 
 
 class FieldError(ApiError):

@@ -30,8 +30,8 @@ Alternatives = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 Penalty = Annotated[float, Field(ge=-1000, le=1000)]
 Factor = Annotated[float, Field(ge=0.001, le=1000)]
-StopString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
-StopStrings = Annotated[Items[StopString], Field(max_length=MAX_STOP_STRINGS)]
+ShortString = Annotated[str, Field(max_length=MAX_STOP_CHARACTERS)]
+ShortStrings = Annotated[Items[ShortString], Field(max_length=MAX_STOP_STRINGS)]
 Bias = float | bool  # false bans the token. Literal[False] would take 0 for it
 BiasPair = Annotated[tuple[int | str, Bias], Field(strict=False)]
 Biases = (
@@ -52,10 +52,14 @@ SAMPLERS: dict[str, JSON] = {
     "xtc": {},
     "temperature": {"temperature": 1.0},
 }
+# llama-server's `infill` sampler keeps only the few likeliest tokens. Here it keeps one.
+INFILL = {"top_k": 1}
 
 
 def in_sampler_order(names: list[str]) -> list[str]:
-    if names != [name for name in SAMPLERS if name in names]:
+    """The place of a sampler that is always off makes no difference."""
+    running = [name for name in names if name != "infill" and SAMPLERS.get(name, True)]
+    if running != [name for name in SAMPLERS if name in running]:
         raise ValueError(f"may only leave some out of {', '.join(SAMPLERS)}, in that order")
     return names
 
@@ -81,9 +85,11 @@ class GenerationFields(Fields):
     max_tokens: TokenLimit | None = None
     max_completion_tokens: TokenLimit | None = None
     n_predict: TokenLimit | None = None
-    stop: StopString | StopStrings = []
+    stop: ShortString | ShortStrings = []
     stop_token_ids: Annotated[Items[int], Field(max_length=MAX_STOP_STRINGS)] = []
     ignore_eos: bool = False
+    n_indent: Annotated[int, Field(ge=0)] = 0
+    t_max_predict_ms: float = 0.0
     reasoning_budget: Count = Field(-1, validation_alias=AliasChoices(*BUDGET_NAMES))
 
     temperature: Penalty = Sampling.temperature
@@ -100,7 +106,7 @@ class GenerationFields(Fields):
     dry_base: Annotated[float, Field(ge=1, le=1000)] = Sampling.dry_base
     dry_allowed_length: Annotated[int, Field(ge=0, lt=2**31)] = Sampling.dry_allowed_length
     dry_penalty_last_n: Count = Sampling.dry_penalty_last_n
-    dry_sequence_breakers: StopStrings = list(Sampling.dry_sequence_breakers)
+    dry_sequence_breakers: ShortStrings = list(Sampling.dry_sequence_breakers)
     logit_bias: Biases = []
     samplers: Annotated[Items[str], AfterValidator(in_sampler_order)] = list(SAMPLERS)
 
@@ -123,8 +129,6 @@ class GenerationFields(Fields):
         "adaptive_target": (-1,),
         "min_keep": (0, 1),
         "post_sampling_probs": (False,),
-        "n_indent": (0,),
-        "t_max_predict_ms": (0, -1),
         "grammar_lazy": (False,),
         "lora": ([],),
         "image_data": ([],),
@@ -180,9 +184,10 @@ class GenerationFields(Fields):
             given.setdefault("repeat_penalty", self.repetition_penalty)
         if self.builds_grammar:
             given |= {"grammar": self.grammar, "json_schema": self.wanted_schema, "response_format": None}
-        for name in SAMPLERS.keys() - given.get("samplers", defaults.samplers):
+        samplers = given.get("samplers", defaults.samplers)
+        for name in SAMPLERS.keys() - samplers:
             given |= SAMPLERS[name]
-        return defaults.model_copy(update=given)
+        return defaults.model_copy(update=given | INFILL if "infill" in samplers else given)
 
 
 # The model's own advice, under general.sampling, by the request field that it fills.

@@ -10,12 +10,14 @@ from typing import Protocol
 
 from pumice.engine.protocol import EngineInfo, Output, Request, TokenLogprobs, Usage
 from pumice.server.errors import ApiError
-from pumice.server.job import Event, Finish, Job, Reason, request_ids
+from pumice.server.job import Event, Finish, Job, Reason
 from pumice.text.deltas import CallArguments, CallStart, Content, Delta, Reasoning
 from pumice.text.detokenizer import Detokenizer
+from pumice.text.lines import LineLimit
 from pumice.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
+request_ids = itertools.count(1)
 
 
 class Client(Protocol):
@@ -125,9 +127,12 @@ class Choice:
     """Turns one sequence's tokens into deltas as they arrive, so that a stop string frees the slot at once."""
 
     def __init__(self, generation: Generation, job: Job, index: int, tokenizer: Tokenizer) -> None:
-        self.request = job.choices[index]
+        self.request = replace(job.choices[index], id=next(request_ids))
         self._generation, self._index = generation, index
         self._detokenizer = Detokenizer(tokenizer, job.stops, job.chat.shown if job.chat else frozenset())
+        self._lines = (
+            LineLimit(job.least_indent, job.most_seconds) if job.least_indent or job.most_seconds > 0 else None
+        )
         self._parser = job.chat.parser() if job.chat else None
         # Tokens wait with their text: those that spell a stop string are never shown.
         self._tokens: list[int] = []
@@ -157,11 +162,14 @@ class Choice:
             self._read(token, output.logprobs[position] if output.logprobs else None, event)
             if self._detokenizer.stop_word is not None:
                 break
+            if self._lines and self._lines.reached:
+                finish = "length"
+                break
             if self._reasoning_tokens == len(self._generated) and self._close_thinking(event):
                 finish = None
                 break
         if finish or self._detokenizer.stop_word is not None:
-            self._finish(output, event)
+            self._finish(finish == "length", output.usage, event)
         self._generation.announce(len(output.tokens) * (1 + (self.request.logprobs or 0)))
 
     def end(self, usage: Usage | None) -> None:
@@ -193,12 +201,14 @@ class Choice:
         client.cancel(request.id)
         for token in budget.closing:
             self._read(token, None if request.logprobs is None else TokenLogprobs(0.0, []), event)
-        prompt = request.prompt + self._generated
+        prompt = [*request.prompt, *self._generated]
         self.request = replace(request, id=next(request_ids), prompt=prompt, max_tokens=left, grammar=budget.grammar)
         client.submit(self.request, self.receive)
         return True
 
     def _release(self, text: str, event: Event) -> None:
+        if self._lines and not (text := self._lines.push(text)):
+            return
         if self._parser is None:
             event.deltas.append(Content(text))
         elif deltas := self._parser.push(text):
@@ -213,15 +223,13 @@ class Choice:
         self._tokens.clear()
         self._logprobs.clear()
 
-    def _finish(self, output: Output, event: Event) -> None:
+    def _finish(self, at_limit: bool, usage: Usage | None, event: Event) -> None:
         if text := self._detokenizer.finish():
             self._release(text, event)
         stop_string = self._detokenizer.stop_word
         if stop_string is None:
             self._release_tokens(event)
-        reason: Reason = "stop"
-        if stop_string is None and output.finish == "length":
-            reason = "length"
+        reason: Reason = "length" if at_limit and stop_string is None else "stop"
         if self._parser:
             event.deltas += self._parser.finish()
             if self._parser.cut_off:
@@ -230,7 +238,6 @@ class Choice:
                 reason = "tool_calls"
         assert self._first, "the engine's first output carries its usage"
         first, started = self._first
-        usage = output.usage
         if usage is None or usage.prompt_tokens != first.prompt_tokens:  # stopped here, or went on in a new request
             usage = replace(first, generate_seconds=time.monotonic() - started)
         usage = replace(usage, generated_tokens=len(self._generated))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import socket
+import sys
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Protocol
@@ -63,6 +64,7 @@ def serve(
     backend: Backend, settings: Settings, listener: socket.socket, on_signal: Callable[[Callable[[], object]], None]
 ) -> None:
     """`on_signal` is given the function that begins an orderly stop."""
+    sys.setswitchinterval(0.0005)  # how long streams wait, at each system call, for a thread that reads a request
     config = configure(backend.app, settings)
     announce = partial(log.info, "ready at %s", url_of(listener, settings))
 

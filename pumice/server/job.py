@@ -1,6 +1,5 @@
 """The one request type and the one event type that every dialect is translated to and from."""
 
-import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,8 +8,6 @@ from pumice.text.chat import ChatPrompt
 from pumice.text.deltas import Content, Delta
 
 Reason = Literal["stop", "length", "tool_calls"]
-
-request_ids = itertools.count(1)
 
 
 @dataclass(frozen=True)
@@ -25,10 +22,13 @@ class Job:
     """A checked, tokenized request."""
 
     choices: list[Request]  # by prompt, then by sample
+    stream: bool = False
     samples: int = 1  # choices of each prompt
     stops: tuple[str, ...] = ()
     chat: ChatPrompt | None = None  # knows how to read the answer; None for raw text
     budget: ThinkingBudget | None = None
+    least_indent: int = 0  # these two end the text at a line
+    most_seconds: float = 0.0
 
 
 @dataclass(frozen=True, slots=True)

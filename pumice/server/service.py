@@ -2,8 +2,9 @@
 
 import asyncio
 import math
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -11,11 +12,10 @@ from pumice.engine.protocol import MAX_LOGIT_BIASES, Request, Sampling, Usage
 from pumice.server.errors import ApiError, ContextOverflowError, FieldError
 from pumice.server.fields import GenerationFields, default_fields
 from pumice.server.generation import Client, Generation
-from pumice.server.job import Job, ThinkingBudget, request_ids
+from pumice.server.job import Job, ThinkingBudget
 from pumice.server.limits import MAX_BATCH_TOKENS, MAX_CHOICES
 from pumice.server.options import ServiceOptions
 from pumice.text.chat import Chat, ChatPrompt, ChatRequest
-from pumice.text.detokenizer import Detokenizer
 from pumice.text.grammar import gbnf_grammar, json_grammar, reply_grammar
 from pumice.text.tokenizer import Tokenizer
 
@@ -33,7 +33,7 @@ class Service:
         self.defaults = default_fields(metadata, options.request_defaults)
         self.on_finished: list[Callable[[Usage], None]] = []  # told of each choice that ran to its end
         self.open = 0  # choices in the engine, and requests that wait for a worker
-        self._workers = ThreadPoolExecutor(WORKERS, "pumice-request")
+        self.workers = ThreadPoolExecutor(WORKERS, "pumice-request")  # for heavy work, so that light work need not wait
         self._template_kwargs = dict(options.chat_template_kwargs)
         if options.reasoning != "auto":
             self._template_kwargs["enable_thinking"] = options.reasoning == "on"
@@ -86,7 +86,7 @@ class Service:
         self._check_sizes(tokens, samples)
         sampling = self.sampling(fields)
         first = Request(
-            id=0,
+            id=0,  # given when it starts
             prompt=[],
             max_tokens=None if (fields.token_limit or 0) < 0 else fields.token_limit,
             stop_tokens=(
@@ -98,16 +98,16 @@ class Service:
             grammar=chat.grammar if chat else self._grammar(fields),
             cache_prompt=fields.cache_prompt,
             cache_salt=fields.cache_salt,
+            boundaries=tuple(chat.boundaries) if chat else (),
         )
         choices = [
-            replace(first, id=next(request_ids), prompt=prompt, sampling=reseeded(sampling, sample))
-            for prompt in tokens
+            replace(first, prompt=prompt, sampling=reseeded(sampling, sample))
+            for prompt in (array("i", each) for each in tokens)  # which reach the engine at the speed of a copy
             for sample in range(samples)
         ]
         budget = self._budget(fields, chat) if chat else None
         stops = tuple(stop for stop in fields.stop_strings if stop)
-        Detokenizer(self.tokenizer, stops).finish()  # compiles their pattern now, off the loop if they are many
-        return Job(choices, samples, stops, chat, budget)
+        return Job(choices, body.stream, samples, stops, chat, budget, fields.n_indent, fields.t_max_predict_ms / 1000)
 
     def sampling(self, fields: GenerationFields) -> Sampling:
         values = {name: getattr(fields, name) for name in Sampling.__dataclass_fields__}
@@ -129,13 +129,11 @@ class Service:
         self.open += len(job.choices)
         return generation
 
-    async def work(self, function: Callable[[], T], heavy: bool, blocks: bool = False) -> T:
-        """Keeps streams flowing: heavy work gets a worker, light work that waits any thread, and the rest runs here."""
-        if not heavy and not blocks:
-            return function()
+    async def in_thread(self, function: Callable[[], T], threads: Executor | None = None) -> T:
+        """Keeps work off the loop, so that streams flow. It counts as a waiting request meanwhile."""
         self.open += 1
         try:
-            return await asyncio.get_running_loop().run_in_executor(self._workers if heavy else None, function)
+            return await asyncio.get_running_loop().run_in_executor(threads, function)
         finally:
             self.open -= 1
 

@@ -24,14 +24,14 @@ STREAM_HEADERS = [
 
 async def read_body(request: Request) -> bytes:
     check_body_size(int(request.headers.get("content-length", 0)))
-    body = bytearray()
+    chunks, size = [], 0
     try:
         async for chunk in request.stream():
-            body += chunk
-            check_body_size(len(body))
+            chunks.append(chunk)
+            check_body_size(size := size + len(chunk))
     except ClientDisconnect:
         raise ApiError(499, "the client went away") from None
-    return bytes(body)
+    return b"".join(chunks)
 
 
 def check_body_size(size: int) -> None:
@@ -42,8 +42,8 @@ def check_body_size(size: int) -> None:
 class GeneratedResponse(Response):
     """Written straight to ASGI: a token costs one wake-up, one small serialisation and one write."""
 
-    def __init__(self, service: Service, reply: Reply, stream: bool) -> None:
-        self._service, self._reply, self._stream = service, reply, stream
+    def __init__(self, service: Service, reply: Reply) -> None:
+        self._service, self._reply, self._stream = service, reply, reply.job.stream
         self.background = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,8 +61,9 @@ class GeneratedResponse(Response):
     async def _whole(self, generation: Generation) -> Response:
         events = await generation.result()
         size = sum(len(event.logprobs) + len(event.prompt_logprobs or ()) for event in events)
-        heavy = size * (1 + (self._reply.job.choices[0].logprobs or 0)) > HEAVY_REPLY
-        return await self._service.work(lambda: json_response(self._reply.whole(events)), heavy)
+        if size * (1 + (self._reply.job.choices[0].logprobs or 0)) <= HEAVY_REPLY:
+            return json_response(self._reply.whole(events))
+        return await self._service.in_thread(lambda: json_response(self._reply.whole(events)), self._service.workers)
 
     async def _send_events(self, generation: Generation, send: Send) -> None:
         reply, loop = self._reply, asyncio.get_running_loop()

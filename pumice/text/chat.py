@@ -45,7 +45,7 @@ class ChatPrompt:
 
     @cached_property
     def tokens(self) -> list[int]:
-        return self._tokenizer.encode(self._guarded_text, add_special=True)
+        return self._tokenizer.with_bos(self._tokenizer.encode(self._guarded_text))
 
     @property
     def text(self) -> str:

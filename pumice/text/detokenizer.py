@@ -17,14 +17,12 @@ class Detokenizer:
         self._decode = codecs.getincrementaldecoder("utf-8")("replace").decode
         self._held = ""
         self.stop_word: str | None = None
-        self.tokens_used = 0  # up to and including the one that completed the stop string
 
     def push(self, tokens: Iterable[int]) -> str:
         vocabulary, text = self._vocabulary, ""
         for token in tokens:
             if self.stop_word is not None:
                 break
-            self.tokens_used += 1
             if token < vocabulary.size and (not vocabulary.is_control(token) or token in self._shown):
                 text += self._release(self._decode(vocabulary.token_bytes(token)))
         return text

@@ -10,7 +10,7 @@ from typing import Any
 from pumice.errors import PumiceError
 from pumice.text.families import GEMMA_QUOTE, CallFormat, Parts
 from pumice.text.parser import ReplyFormat
-from pumice.text.schema import as_list, branches_of, choices_of, closed, resolve, types_of
+from pumice.text.schema import as_list, branches_of, choices_of, closed, resolve, string_branch, types_of
 from pumice.text.vocabulary import Vocabulary
 
 MAX_GRAMMAR_CHARACTERS = 1 << 20
@@ -151,6 +151,17 @@ class _Lark:
             return f"{self.rule(_ANY_TEXT)} {self.fixed((marker,))}"
         return self.rule(f"{_ANY_TEXT} {_quoted(marker)}", "[lazy]")
 
+    def raw_string(self, schema: Mapping[str, Any], end: Parts) -> str:
+        """A string that is written with no quotes or escapes, and then the parts that end it."""
+        at = next(index for index, part in enumerate(end) if part.strip())
+        if not (demands := _string_demands(schema)):
+            return f"{self.text_until(end[at])} {self.fixed(end[at + 1 :])}"
+        # One terminal, because the lexer is greedy and would run on into the ending.
+        text = at + (not self._is_control(end[at]))
+        demands.append(f"~({_ANY_TEXT} {_quoted(end[at])} {_ANY_TEXT})")
+        self.rules.append(f"{(name := f'T{len(self.rules)}')}: ({' & '.join(demands)}) {self.fixed(end[:text])}")
+        return f"{name} {self.fixed(end[text:])}"
+
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
         """With a root, the schema is part of a tool's parameters: keywords that cannot be enforced are passed over."""
         if not isinstance(schema, Mapping):
@@ -167,6 +178,20 @@ class _Lark:
 
 def _quoted(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
+
+
+def _string_demands(schema: Mapping[str, Any]) -> list[str]:
+    """Regular expressions for its pattern and its lengths. What cannot be enforced is passed over, as in JSON."""
+    demands = []
+    if isinstance(pattern := schema.get("pattern"), str) and pattern:
+        ends = re.fullmatch(r"(\^?)((?:\\.|[^\\])*?)(\$?)", pattern, re.DOTALL)
+        if ends:
+            inner = re.sub(r"\\.|[/\n]", lambda found: {"/": "\\/", "\n": "\\n"}.get(found[0], found[0]), ends[2])
+            demands.append(f"({_ANY_TEXT * (not ends[1])} /(?:{inner})/ {_ANY_TEXT * (not ends[3])})")
+    least, most = (limit if type(limit := schema.get(key)) is int else "" for key in ("minLength", "maxLength"))
+    if least or most != "":
+        demands.append(f"/(?s:.{{{least or 0},{most}}})/")
+    return [demand for demand in demands if not _fault_in(f"start: TEXT\nTEXT: {demand}")]
 
 
 def _calls(lark: _Lark, calls: CallFormat, tools: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
@@ -203,7 +228,6 @@ def _members(schema: Mapping[str, Any]) -> list[tuple[str, Any, bool]]:
 
 
 def _pairs(lark: _Lark, calls: CallFormat, root: Mapping[str, Any]) -> str:
-    end = next(index for index, part in enumerate(calls.value_close) if part.strip())
     pairs = []
     for key, schema, required in _members(resolve(root, root)):
         if choices := choices_of(resolve(schema, root)):
@@ -212,7 +236,7 @@ def _pairs(lark: _Lark, calls: CallFormat, root: Mapping[str, Any]) -> str:
         elif (types := types_of(schema, root)) and "string" not in types:
             value = f"{lark.json(schema, root)} {lark.fixed(calls.value_close)}"
         else:
-            value = f"{lark.text_until(calls.value_close[end])} {lark.fixed(calls.value_close[end + 1 :])}"
+            value = lark.raw_string(string_branch(schema, root), calls.value_close)
         pairs.append(f"({lark.fixed((*calls.key_open, key, *calls.key_close))} {value}){'' if required else '?'}")
     return " ".join(pairs)
 
@@ -242,7 +266,7 @@ class _GemmaValues:
         options = []
         for kind in sorted(types_of(schema, self._root)) or ["string", "number", "boolean", "null", "array", "object"]:
             if kind == "string":
-                options.append(f"{lark.fixed((GEMMA_QUOTE,))} {lark.text_until(GEMMA_QUOTE)}")
+                options.append(f"{lark.fixed((GEMMA_QUOTE,))} {lark.raw_string(schema, (GEMMA_QUOTE,))}")
             elif kind == "array":
                 item = self.value(schema.get("items"))
                 options.append(f'"[" ({item} ("," {item})*){"" if schema.get("minItems") else "?"} "]"')

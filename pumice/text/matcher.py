@@ -38,9 +38,6 @@ class Matcher:
         self._state.rollback(tokens)
         self._check()
 
-    def copy(self) -> "Matcher":
-        return Matcher(self._state.deep_copy())
-
     def _check(self) -> None:
         if self._state.is_error():
             raise PumiceError(f"the grammar cannot be followed: {first_line(self._state.get_error())}")

@@ -60,6 +60,13 @@ def types_of(schema: object, root: Mapping[str, Any]) -> set[str]:
     return types
 
 
+def string_branch(schema: object, root: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The part of a schema that describes its strings, as in an optional one's `anyOf`."""
+    resolved = resolve(schema, root)
+    branches = (resolve(branch, root) for branch in branches_of(resolved))
+    return next((branch for branch in branches if branch.get("type") == "string"), resolved)
+
+
 def closed(schema: Any) -> Any:
     """The schema with no extra keys allowed in objects that list theirs, as llama.cpp reads it. Objects whose keys
     could also be named elsewhere stay open, so whatever matches the result matches the original."""

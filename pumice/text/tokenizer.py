@@ -58,20 +58,20 @@ class Tokenizer(Vocabulary):
     def encode(
         self, text: str, *, add_special: bool = False, parse_special: bool = True, follows_text: bool = False
     ) -> list[int]:
-        """`add_special` adds BOS if the model wants one and the text does not open with it. `parse_special` reads
-        spellings of control tokens as those tokens; user-defined tokens are always read. `follows_text` leaves out
-        the space that SentencePiece puts before a text."""
+        """`add_special` adds BOS and EOS if the model wants them. `parse_special` reads spellings of control tokens
+        as those tokens; user-defined tokens are always read. `follows_text` leaves out the space that SentencePiece
+        puts before a text."""
         pieces = list(self._pieces(text, parse_special, self._space_prefix and not follows_text))
         merged = self._merge({piece for piece in pieces if isinstance(piece, str)})
         tokens = array("i")
-        if add_special and self.add_bos and self.bos is not None and pieces[:1] != [self.bos]:
-            tokens.append(self.bos)
         for piece in pieces:
             if isinstance(piece, str):
                 tokens += merged[piece]
             else:
                 tokens.append(piece)
-        return tokens.tolist()
+        if add_special and self.add_eos and self.eos is not None:
+            tokens.append(self.eos)
+        return self.with_bos(tokens.tolist()) if add_special else tokens.tolist()
 
     def infill(self, prefix: str, suffix: str, prompt: str = "", extra: Iterable[tuple[str, str]] = ()) -> list[int]:
         """A fill-in-the-middle prompt. `extra` holds other files of the project, as (name, text)."""
@@ -82,7 +82,7 @@ class Tokenizer(Vocabulary):
             return [*([self.fim[role]] if role in self.fim else []), *self.encode(text, parse_special=False)]
 
         by_file = "separator" in self.fim
-        tokens = self.encode("", add_special=True)
+        tokens = self.with_bos([])
         if "repository" in self.fim:
             tokens += part("repository", "myproject\n")
         for name, text in extra:

@@ -1,7 +1,7 @@
 """What each token of a GGUF vocabulary is: its bytes, its kind, and its role in starting and ending text."""
 # ruff: noqa: RUF001
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
@@ -70,7 +70,8 @@ class Vocabulary:
         self.bos_text = "" if self.bos is None else self.spellings[self.bos]
         self.eos_text = "" if self.eos is None else self.spellings[self.eos]
         wants_bos = metadata.get("tokenizer.ggml.add_bos_token", self.splitting.add_bos) or self.splitting.force_bos
-        self.add_bos = bool(wants_bos) and self.bos is not None
+        self.add_bos = bool(wants_bos)
+        self.add_eos = bool(metadata.get("tokenizer.ggml.add_eos_token"))
         self.fim = self._find_fill_in()
         self.has_fim = {"prefix", "suffix", "middle"} <= self.fim.keys()
         self.end_of_generation = self._find_endings()
@@ -88,11 +89,14 @@ class Vocabulary:
             known = self._bytes[token] = self._spell(self.spellings[token], self.kinds[token])
         return known
 
-    def decode(self, tokens: list[int], *, special: bool = True) -> str:
+    def decode(self, tokens: Sequence[int]) -> str:
         if tokens and not 0 <= min(tokens) <= max(tokens) < self.size:
             raise PumiceError(f"token ids must be from 0 to {self.size - 1}")
-        shown = tokens if special else (token for token in tokens if not self.is_control(token))
-        return b"".join(map(self.token_bytes, shown)).decode(errors="replace")
+        return b"".join(map(self.token_bytes, tokens)).decode(errors="replace")
+
+    def with_bos(self, tokens: list[int]) -> list[int]:
+        """If the model wants one, and the tokens do not open with it."""
+        return [self.bos, *tokens] if self.add_bos and self.bos is not None and tokens[:1] != [self.bos] else tokens
 
     def _spell(self, spelling: str, kind: int) -> bytes:
         try:

@@ -5,6 +5,7 @@ import json
 import socket
 import threading
 import time
+from dataclasses import replace
 
 import anthropic
 import httpx
@@ -78,7 +79,7 @@ class ScriptedEngine:
         self.requests, self.running, self.cancelled, self.sent = [], set(), [], 0
 
     def submit(self, request, deliver):
-        self.requests.append(request)
+        self.requests.append(replace(request, prompt=list(request.prompt)))
         self.running.add(request.id)
         asyncio.get_running_loop().call_soon(self._step, request, deliver, self.script, 0)
         if self.next_scripts:

@@ -2,6 +2,7 @@
 
 import json
 from contextlib import ExitStack
+from dataclasses import replace
 
 import anthropic
 import openai
@@ -10,7 +11,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scripted import wait_until
 
-from pumice.server import limits, transport
+from pumice.server import bulk, limits, transport
+from pumice.server.body import Fields
 from pumice.server.dialects.anthropic import MessagesBody
 from pumice.server.dialects.chat import ChatBody
 from pumice.server.dialects.completions import CompletionBody
@@ -82,9 +84,9 @@ def nested(depth):
         (CHAT, {"messages": HI * (limits.MAX_MESSAGES + 1)}, "messages: list should have at most"),
         (TEXT, {"other": nested(limits.MAX_NESTING)}, "other[0][0]: is nested more than"),
         (MESSAGES, {"messages": user([{"type": "image"}])}, "messages[0].content[0].type: 'image' is not supported"),
-        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools[0].type: "),
+        (MESSAGES, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "tools: 'web_search_20250305' is not"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id: is not supported"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools[0].type: 'web_search' is not supported"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools: 'web_search' is not supported"),
         (RESPONSES, {"input": user([{"type": "input_image"}])}, "input[0].content[0].type: "),
         (RESPONSES, {"input": ""}, "input: is empty"),
         ("/completion", {"n_probs": 21}, "n_probs: "),
@@ -137,6 +139,38 @@ JSON_VALUES = st.recursive(
 def test_any_value_in_any_field_gives_200_or_400(api, data, path):
     fields = data.draw(st.dictionaries(st.sampled_from(list(BODIES[path].model_fields)), JSON_VALUES, max_size=2))
     assert api.http.post(path, content=json.dumps(GOOD[path] | fields)).status_code in (200, 400)
+
+
+@pytest.mark.parametrize("path", GOOD)
+def test_a_bulky_body_is_read_in_another_process_to_the_same_effect(api, path, monkeypatch):
+    fields = GOOD[path] | {"stop": ["l"], "seed": 1, "grammar": 'root ::= "Hello"'}
+    light = api.events(path, **fields)
+    monkeypatch.setattr(Fields, "from_json", None)  # in this process
+    bulky = api.events(path, **fields, padding=[0] * bulk.BULKY_VALUES)
+    assert [event.keys() for event in bulky] == [event.keys() for event in light]
+    first, second = api.engine.requests
+    assert first.id != second.id and replace(second, id=first.id) == first
+
+
+def test_a_bulky_body_s_errors_keep_their_details_and_its_process_is_replaced(api):
+    for _ in range(2):
+        error = api.http.post(TEXT, json={"prompt": [1] * 100_000}).json()["error"]
+        assert (error["code"], error["n_prompt_tokens"]) == ("context_length_exceeded", 100_000)
+        assert api.post("/detokenize", tokens=[65] * 100_000) == {"content": "A" * 100_000}
+        api.app._bulk._process.kill()
+        api.app._bulk._process.wait()
+
+
+@pytest.mark.parametrize(
+    ("path", "built_in", "own"),
+    [
+        (MESSAGES, {"type": "web_search_20250305", "name": "web_search"}, {"name": "shell", "input_schema": {}}),
+        (RESPONSES, {"type": "web_search"}, {"type": "function", "name": "shell"}),
+    ],
+)
+def test_built_in_tools_are_left_out_beside_the_client_s_own(api, path, built_in, own):
+    api.post(path, **GOOD[path], tools=[built_in, own])
+    assert "shell" in api.prompt and "web_search" not in api.prompt
 
 
 def test_too_large_a_body(api):

@@ -50,6 +50,26 @@ def test_infill(api):
     assert api.http.post("/infill", json={"input_prefix": "", "input_suffix": ""}).status_code == 501
 
 
+def test_infill_as_an_editor_plugin_sends_it(api):
+    fields = {"input_prefix": "def f():\n", "input_suffix": "", "input_extra": [], "prompt": "  ", "top_k": 40}
+    fields |= {"samplers": ["top_k", "top_p", "infill"], "t_max_prompt_ms": 500, "t_max_predict_ms": 100_000}
+    api.say("a\n  b\n\t\t c\n d\n  e")
+    reply = api.post("/infill", **fields, n_indent=2, response_fields=["content", "stop_type"])
+    assert reply == {"content": "a\n  b\n\t\t c\n ", "stop_type": "limit"}
+    assert api.request.sampling.top_k == 1 and len(api.engine.cancelled) == 1
+    assert "".join(event["content"] for event in api.events("/infill", **fields, n_indent=2)) == reply["content"]
+    assert api.post("/infill", **fields | {"t_max_predict_ms": 1e-9})["content"] == "a\n"
+    assert api.post("/infill", **fields | {"samplers": [], "n_predict": 0})["content"] == ""
+
+
+def test_eos_is_added_to_raw_prompts_of_a_model_that_wants_it(api):
+    api.configure(vocabulary(**{"tokenizer.ggml.add_eos_token": True}))
+    api.post("/completion", prompt="A")
+    assert api.prompt == "<|begin|>A<|im_end|>"
+    api.post("/v1/chat/completions", messages=[{"role": "user", "content": "A"}])
+    assert api.prompt.endswith("assistant\n")
+
+
 def test_tokenize_and_back(api):
     tokens = api.post("/tokenize", content="Aé<|im_end|>")["tokens"]
     assert tokens == [65, 0xC3, 0xA9, 511]
@@ -92,6 +112,7 @@ def test_a_bad_default_stops_the_start(api):
         ({"logit_bias": {"7": -100, "A": 2}}, {"logit_bias": ((7, -100), (65, 2))}),
         ({"logit_bias": [[7, False], ["7", 0]]}, {"logit_bias": ((7, -math.inf), (55, 0))}),
         ({"samplers": ["top_k", "temperature"]}, {"top_p": 1, "min_p": 0, "repeat_last_n": 0}),
+        ({"samplers": ["xtc", "penalties", "top_k", "top_p", "min_p", "temperature", "typ_p"]}, {}),
         ({"mirostat": 0, "typical_p": 1.0, "best_of": 1, "lora": [], "whatever": [1], "top_p": None}, {}),
     ],
 )

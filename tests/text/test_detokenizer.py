@@ -11,15 +11,15 @@ TOKENIZER = Tokenizer(byte_metadata())
 @settings(max_examples=400, deadline=None, derandomize=True)
 @given(st.text("ab😀é.", max_size=30), st.lists(st.text("ab😀é.", max_size=4), max_size=4), st.integers(1, 5))
 def test_text_ends_exactly_before_the_first_stop_to_complete(text, stops, step):
-    expected, used, word = text, text, None
+    expected, word = text, None
     for end in range(len(text), 0, -1):
         if ending := [stop for stop in stops if stop and text[:end].endswith(stop)]:
             word = max(ending, key=len)
-            expected, used = text[: end - len(word)], text[:end]
+            expected = text[: end - len(word)]
     tokens, detokenizer = TOKENIZER.encode(text), Detokenizer(TOKENIZER, stops)
     pieces = [detokenizer.push(tokens[start : start + step]) for start in range(0, len(tokens), step)]
     assert "".join(pieces) + detokenizer.finish() == expected
-    assert (detokenizer.stop_word, detokenizer.tokens_used) == (word, len(used.encode()))
+    assert detokenizer.stop_word == word
 
 
 def test_only_a_possible_stop_is_held_back():

@@ -27,6 +27,9 @@ class Trip(pydantic.BaseModel, strict=True):
     mode: Literal["rail", "1"]
     days: int = pydantic.Field(ge=1, le=30)
     note: str = ""
+    code: str = pydantic.Field(pattern=r"^[A-C]{2}/[0-9]+$")
+    tag: str | None = pydantic.Field(None, min_length=2, max_length=4)
+    link: str = pydantic.Field(pattern="^go", max_length=6)
     stops: list[Stop]
     paid: bool = False
 
@@ -95,6 +98,15 @@ def test_whatever_a_required_call_allows_parses_and_validates(family, markers):
         Trip.model_validate_json(reply.calls[0].arguments, extra="forbid")
 
 
+@pytest.mark.parametrize("pattern", ["(?<=a)b", "(", "a\\", 5])
+def test_a_raw_string_s_pattern_is_passed_over_if_it_cannot_be_enforced(pattern):
+    def grammar(**demands):
+        tools = {"f": {"properties": {"text": {"type": "string", **demands}}}}
+        return reply_grammar(model()[0], ReplyFormat(calls=CALLS["qwen3-coder"], tools=tools))
+
+    assert grammar(pattern=pattern) == grammar()
+
+
 def test_whatever_a_schema_allows_validates():
     grammar = json_grammar(Trip.model_json_schema(), model()[0])
     for seed in range(20):
@@ -154,16 +166,15 @@ def test_bad_schemas_are_refused(schema):
         json_grammar(schema, model()[0])
 
 
-def test_matcher_steps_back_and_copies():
+def test_matcher_steps_back():
     tokenizer, matchers = model()
     matcher = matchers.start(gbnf_grammar("root ::= [ab] [cd]", tokenizer))
     a, b, c, d = tokenizer.encode("abcd")
     assert matcher.count_allowed([a, c, c]) == 2
     matcher.accept(a)
-    twin = matcher.copy()
     matcher.accept(c)
     assert set(allowed(matcher)) == tokenizer.end_of_generation
     matcher.rollback(2)
-    assert (allowed(matcher), allowed(twin)) == ([a, b], [c, d])
+    assert allowed(matcher) == [a, b]
     with pytest.raises(PumiceError, match="grammar"):
         matcher.accept(d)

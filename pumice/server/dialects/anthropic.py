@@ -22,10 +22,11 @@ from pumice.server.dialects.conversation import (
     named_choice,
     only,
     plain,
+    without_built_in_tools,
 )
 from pumice.server.dialects.reply import named_event, new_id, timings
 from pumice.server.errors import JSON, ApiError
-from pumice.server.fields import Count, Limited, ResponseFormat, StopStrings
+from pumice.server.fields import Count, Limited, ResponseFormat, ShortStrings
 from pumice.server.job import Event, Finish
 from pumice.server.service import Service
 from pumice.text.chat import ChatRequest
@@ -72,7 +73,6 @@ class Turn(Fields):
 
 
 class AnthropicTool(Fields):
-    type: Annotated[str, only("custom", hint="tools must be functions that the client runs")] = "custom"
     name: Name
     description: str = ""
     input_schema: JSON | None = None
@@ -97,8 +97,8 @@ class OutputConfig(Fields):
 class MessagesBody(ConversationFields):
     messages: History[Turn]
     system: Text = ""
-    stop_sequences: StopStrings = []
-    tools: Limited[Items[AnthropicTool]] = []
+    stop_sequences: ShortStrings = []
+    tools: Annotated[Limited[Items[AnthropicTool]], without_built_in_tools("custom")] = []
     tool_choice: AnthropicToolChoice | None = None
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None

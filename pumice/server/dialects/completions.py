@@ -88,7 +88,7 @@ class CompletionReply(ChoicesReply):
         offset = self._offsets[event.index]
         if echo is not None:
             prompt = self.job.choices[event.index].prompt
-            tokens, scores = prompt + tokens, [None, *(event.prompt_logprobs or ()), *scores]
+            tokens, scores = [*prompt, *tokens], [None, *(event.prompt_logprobs or ()), *scores]
             # Counted back from the echo's end: a BOS or a space that the tokenizer added is not in the text.
             offset = len(echo) - sum(map(self._characters, prompt))
         offsets = []

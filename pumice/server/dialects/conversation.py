@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from pumice.server.body import Fields, Items, T
 from pumice.server.errors import JSON
@@ -25,10 +25,25 @@ def only(*kinds: str, hint: str) -> AfterValidator:
     return AfterValidator(check)
 
 
+def without_built_in_tools(function_type: str) -> BeforeValidator:
+    """Agents offer their provider's tools, such as web search, beside their own. The model is shown only theirs."""
+
+    def keep_functions(tools: object) -> object:
+        if not isinstance(tools, list):
+            return tools
+        kinds = [(tool.get("type") if isinstance(tool, dict) else None) or function_type for tool in tools]
+        if tools and function_type not in kinds:
+            raise ValueError(f"{kinds[0]!r:.40} is not supported: {FUNCTIONS_ONLY}")
+        return [tool for tool, kind in zip(tools, kinds, strict=True) if kind == function_type]
+
+    return BeforeValidator(keep_functions)
+
+
+FUNCTIONS_ONLY = "tools must be functions that the client runs"
 READS_TEXT = "this server reads text only, not images, audio or files"
 History = Annotated[Items[T], Field(min_length=1, max_length=MAX_MESSAGES)]
 Name = Annotated[str, Field(min_length=1)]
-ToolType = Annotated[str, only("function", hint="tools must be functions that the client runs")]
+ToolType = Annotated[str, only("function", hint=FUNCTIONS_ONLY)]
 
 
 class TextPart(Fields):

@@ -8,7 +8,7 @@ from pumice.server.body import Fields, Items
 from pumice.server.dialects.completions import Prompts, each_prompt
 from pumice.server.dialects.reply import Reply, data_event, timings
 from pumice.server.errors import JSON, ApiError
-from pumice.server.fields import Alternatives, Choices, GenerationFields
+from pumice.server.fields import Alternatives, Choices, GenerationFields, ShortStrings
 from pumice.server.job import Event
 from pumice.server.service import Service
 
@@ -18,7 +18,7 @@ class NativeFields(GenerationFields):
     n_cmpl: Choices | None = None
     n_probs: Alternatives = 0
     return_tokens: bool = False
-    response_fields: Items[str] = []
+    response_fields: ShortStrings = []
 
 
 class NativeBody(NativeFields):
@@ -50,13 +50,14 @@ class NativeReply(Reply):
     def __init__(self, body: NativeBody | InfillBody, service: Service) -> None:
         prompts = body.prompts(service)
         super().__init__(service, service.job(body, prompts, body.n_cmpl or body.n, body.n_probs or None))
-        self._body, self._context = body, service.client.info.context
+        self._with_tokens, self._fields = body.return_tokens, body.response_fields
+        self._context = service.client.info.context
         self._prompt_texts = [service.tokenizer.decode(prompt) for prompt in prompts]
         self._predicted = [0] * len(self.job.choices)
         self._with_new_line: set[int] = set()
 
     def whole(self, events: list[Event]) -> object:
-        hidden: JSON = {} if self._body.return_tokens else {"tokens": []}
+        hidden: JSON = {} if self._with_tokens else {"tokens": []}
         results = [self._chosen_fields(self._piece(event) | hidden | self._summary(event)) for event in events]
         return results if len(results) > 1 else results[0]
 
@@ -108,13 +109,13 @@ class NativeReply(Reply):
     def _chosen_fields(self, result: JSON) -> JSON:
         """`response_fields` picks values by paths such as "timings/prompt_n"."""
         chosen = {}
-        for path in self._body.response_fields:
+        for path in self._fields:
             value: Any = result
             for key in path.split("/"):
                 value = value.get(key) if isinstance(value, dict) else None
             if value is not None:
                 chosen[path] = value
-        return chosen if self._body.response_fields else result
+        return chosen if self._fields else result
 
 
 def generation_settings(sampling: Sampling, max_tokens: int | None, stop: list[str]) -> JSON:

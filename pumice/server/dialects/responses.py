@@ -2,7 +2,7 @@
 
 import itertools
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar, Literal
 
 from pumice.server.body import Fields, Items
@@ -19,6 +19,7 @@ from pumice.server.dialects.conversation import (
     named_choice,
     only,
     plain,
+    without_built_in_tools,
 )
 from pumice.server.dialects.reply import named_event, new_id, timings
 from pumice.server.errors import JSON, ApiError, FieldError
@@ -51,12 +52,8 @@ class InputItem(Fields):
         return self.role == "assistant" if self.type == "message" else self.type != "function_call_output"
 
 
-class TypedTool(Fields):
+class FunctionTool(Function):
     type: ToolType = "function"
-
-
-class FunctionTool(Function, TypedTool):  # in this order, a built-in tool is refused for its type
-    pass
 
 
 class TextOptions(Fields):
@@ -71,14 +68,14 @@ class ResponsesBody(ConversationFields):
     input: str | History[InputItem]
     instructions: str = ""
     max_output_tokens: TokenLimit | None = None
-    tools: Limited[Items[FunctionTool]] = []
+    tools: Annotated[Limited[Items[FunctionTool]], without_built_in_tools("function")] = []
     tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
     include: Items[str] = []
     top_logprobs: Alternatives = 0
-    metadata: JSON = {}
+    metadata: Limited[JSON] = {}
 
     refused: ClassVar[Mapping[str, tuple[object, ...]]] = {
         **ConversationFields.refused,
@@ -139,7 +136,7 @@ class ResponsesReply(BlockReply):
         with_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         job = service.job(body, body.render(service), logprobs=body.top_logprobs if with_logprobs else None)
         super().__init__(service, job)
-        self._numbers = itertools.count()
+        self._events_sent = 0
         self._item_ids: list[str] = []
         self._output: list[JSON] = []
         self._logprobs: list[JSON] = []  # of every token so far
@@ -167,7 +164,7 @@ class ResponsesReply(BlockReply):
         return self._final(events[0].finish)
 
     def opening(self) -> bytes:
-        return self._events({"type": name, "response": self._response} for name in ("created", "in_progress"))
+        return self._events([{"type": name, "response": self._response} for name in ("created", "in_progress")])
 
     def chunk(self, event: Event) -> bytes:
         messages = self._follow(event)
@@ -214,10 +211,11 @@ class ResponsesReply(BlockReply):
             self._logprobs += self.probabilities(event, with_ids=False)
         return list(self.follow(event))
 
-    def _events(self, messages: Iterable[JSON]) -> bytes:
+    def _events(self, messages: list[JSON]) -> bytes:
+        first, self._events_sent = self._events_sent, self._events_sent + len(messages)
         return b"".join(
-            named_event(message | {"type": f"response.{message['type']}", "sequence_number": next(self._numbers)})
-            for message in messages
+            named_event(message | {"type": f"response.{message['type']}", "sequence_number": number})
+            for number, message in enumerate(messages, first)
         )
 
     def _about(self, block: Block, kind: str, **details: object) -> JSON:
