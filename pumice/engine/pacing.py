@@ -1,12 +1,18 @@
 """How much a step may compute, given how fast the device is."""
 
+import json
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+
+from pumice.storage import save_cache
 
 STREAM_SECONDS = 0.04  # a step's length while streams wait for it
 WATCHDOG_SECONDS = 0.45
 LEAST_PROMPT_WORK = 16
+SAME_SPEED = 1.5  # timings within this factor are of one device on different days
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,8 +38,8 @@ class Budget:
 class Pace:
     """A step takes about `fixed + unit * work` seconds.
 
-    The figures are measured once, so that a lone request is always sliced alike and gives the same text. Only the
-    budget for steps that several requests share follows the clock.
+    The figures are kept from start to start, so that a lone request is always sliced alike and gives the same text.
+    Only the budget for steps that several requests share follows the clock.
     """
 
     token_cost = 0.08  # what a drafted token adds to a one-token step
@@ -56,6 +62,19 @@ class Pace:
         attention = max(run(depth, count) - seconds, seconds / 50)
         work_seconds = max(seconds - fixed, seconds / 2)
         return cls(tokens, fixed, work_seconds / count, max(depth, 1) * work_seconds / attention)
+
+    def as_before(self, path: Path) -> "Pace":
+        """The figures saved at an earlier start, unless the device's speed has really changed since."""
+        with suppress(OSError, ValueError, TypeError, ZeroDivisionError):
+            saved = Pace(self.tokens, *map(float, json.loads(path.read_bytes())))
+            ratios = [saved._slice_seconds(*at) / self._slice_seconds(*at) for at in ((0, 64), (0, 256), (16_384, 256))]
+            if saved.unit > 0 and all(1 / SAME_SPEED < ratio < SAME_SPEED for ratio in ratios):
+                return saved
+        save_cache(path, json.dumps([self.fixed, self.unit, self.doubling_depth]).encode())
+        return self
+
+    def _slice_seconds(self, position: int, count: int) -> float:
+        return self.seconds(self.budget(0).cost(position, count))
 
     def budget(self, decoding: int) -> Budget:
         seconds = WATCHDOG_SECONDS - self.fixed

@@ -44,6 +44,19 @@ def test_a_lone_prompt_is_sliced_alike_whatever_the_clock_said():
     assert pace.budget(0) == alone and shared.budget(1).work < 0.7 * before
 
 
+def test_a_lone_prompt_is_sliced_alike_after_a_restart(tmp_path):
+    def start(slowdown):
+        pace = Pace.measure(lambda position, count: slowdown * SLOW(position, count), 2048, 8192)
+        return pace.as_before(tmp_path / "pace.json").budget(0)
+
+    first = start(1.0)
+    assert start(1.3) == start(0.8) == first
+    assert start(3.0).work < first.work / 3  # a device that is really slower must still be clear of its watchdog
+    for damage in ("", "[1, 2]", "[0, 0, 0]", "[NaN, 1, 1]", "[[], 1, 1]"):
+        (tmp_path / "pace.json").write_text(damage)
+        assert start(1.0) == first
+
+
 def test_a_device_that_was_slow_at_start_up_is_not_left_idle():
     pace = Pace.measure(lambda position, count: 5 * FAST(position, count), 2048, 8192)
     for _ in range(3):
