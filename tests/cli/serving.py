@@ -4,6 +4,7 @@ import http.client
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -33,6 +34,12 @@ def alive(process):
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def injecting(folder):
+    """The environment of a server whose engine obeys the files in this folder: see faulty_engine.py."""
+    shutil.copy(Path(__file__).with_name("faulty_engine.py"), folder / "sitecustomize.py")
+    return {"FAULTS": str(folder), "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
 class Reply:

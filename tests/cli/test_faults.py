@@ -9,11 +9,10 @@ import socket
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 from gguf import GGUFReader
-from serving import PATIENCE, SMALL, Server, alive, until
+from serving import PATIENCE, SMALL, Server, alive, injecting, until
 
 from pumice.engine.process import encode
 from pumice.errors import PumiceError
@@ -24,11 +23,6 @@ from pumice.server.settings import Settings
 
 POISONED = 200  # a token that the model never picks
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or sockets")
-
-
-def injecting(folder):
-    shutil.copy(Path(__file__).with_name("faulty_engine.py"), folder / "sitecustomize.py")
-    return {"FAULTS": str(folder), "PYTHONPATH": os.pathsep.join([str(folder), *sys.path])}
 
 
 @pytest.fixture(scope="module")
