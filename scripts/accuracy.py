@@ -69,7 +69,7 @@ def peer_logits(
     """In steps of the same width as ours, since llama.cpp too rounds activations at some widths and not at others."""
     saved, sizes = scratch / "logits", ["-c", str(CHUNK), "-b", str(CHUNK), "--chunks", str(CHUNKS)]
     command = [str(folder / "bin" / "llama-perplexity"), "-m", str(path), "-f", str(TEXT), *sizes]
-    command += ["-ub", str(width), "-ctk", cache_type, "-ctv", cache_type]
+    command += ["-t", "1", "-ub", str(width), "-ctk", cache_type, "-ctv", cache_type]
     subprocess.run([*command, "--kl-divergence-base", str(saved)], check=True, capture_output=True)
     # After a magic word come three sizes and the tokens. Each row is a scale, an offset, and 16-bit steps.
     words = np.fromfile(saved, np.int32, offset=8)

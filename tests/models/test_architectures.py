@@ -19,7 +19,7 @@ from pumice.engine.engine import Engine
 from pumice.engine.protocol import EngineSettings, Request, Sampling
 from pumice.models import tracing
 
-TOLERANCE = 0.03  # of a log probability; fp16 caches and activations explain about a third of it
+TOLERANCE = 0.03  # of a log probability: caches, and on GPUs activations, are rounded to fp16
 SAMPLING = Sampling(temperature=1.0, seed=3)
 FP16_MAX = 65504
 
