@@ -80,6 +80,7 @@ class ContextOverflowError(ApiError):
 
 
 def json_response(body: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """A long list is best given as a generator: other threads can run between its items."""
     return Response(to_json(body, inf_nan_mode="null"), status, headers, "application/json")
 
 

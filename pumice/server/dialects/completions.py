@@ -99,7 +99,7 @@ class CompletionReply(ChoicesReply):
         return {
             "tokens": [self._spelling(token) for token in tokens],
             "token_logprobs": [score and max(score.logprob, LOWEST_LOGPROB) for score in scores],
-            "top_logprobs": [score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)],
+            "top_logprobs": (score and self._top(token, score) for token, score in zip(tokens, scores, strict=True)),
             "text_offset": offsets,
         }
 

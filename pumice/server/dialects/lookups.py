@@ -26,7 +26,7 @@ def tokenize(body: TokenizeBody, service: Service) -> JSON:
     tokens = service.tokenizer.encode(body.content, add_special=body.add_special, parse_special=body.parse_special)
     if not body.with_pieces:
         return {"tokens": tokens}
-    return {"tokens": [{"id": token, "piece": piece(service.tokenizer.token_bytes(token))} for token in tokens]}
+    return {"tokens": ({"id": token, "piece": piece(service.tokenizer.token_bytes(token))} for token in tokens)}
 
 
 def piece(spelling: bytes) -> str | list[int]:

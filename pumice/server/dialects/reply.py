@@ -3,6 +3,7 @@
 import secrets
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from dataclasses import replace
 
 from pydantic_core import to_json
@@ -38,7 +39,7 @@ class Reply(ABC):
     @abstractmethod
     def failure(self, error: ApiError) -> bytes: ...
 
-    def probabilities(self, event: Event, with_ids: bool = True) -> list[JSON]:
+    def probabilities(self, event: Event, with_ids: bool = True) -> Iterator[JSON]:
         """Each token with its alternatives, as chat and the native endpoints report them."""
 
         def entry(token: int, logprob: float) -> JSON:
@@ -49,7 +50,7 @@ class Reply(ABC):
         def with_alternatives(token: int, logprobs: TokenLogprobs) -> JSON:
             return entry(token, logprobs.logprob) | {"top_logprobs": [entry(*other) for other in logprobs.top]}
 
-        return list(map(with_alternatives, event.tokens, event.logprobs))
+        return map(with_alternatives, event.tokens, event.logprobs)
 
 
 def data_event(data: object) -> bytes:
