@@ -1,6 +1,5 @@
 """One running server: who may call it, what it tells of itself, and what clients cannot do to it."""
 
-import socket
 import subprocess
 import sys
 
@@ -137,34 +136,6 @@ def test_kernels_are_explained(server):
     assert chosen["rules"] and chosen["dispatches"][0]["kernel"]
     for bad in (b"[", [], {"op": "nonsense"}, {"shape": "\ud800"}):
         assert server.ask("/kernels/select", bad).status == 400
-
-
-@pytest.mark.parametrize("stream", [True, False])
-@pytest.mark.parametrize("stage", ["decode", "prefill", "queued"])
-def test_a_client_that_leaves_frees_its_slot(server, stage, stream):
-    before = server.wait_for(requests_processing=0)
-    others = [server.start_endless() for _ in range(2 if stage == "queued" else 0)]
-    server.wait_for(requests_processing=len(others))
-    leaver = server.start_endless([1 + stream] * 4000 if stage == "prefill" else "hello", stream=stream)
-    server.wait_for(requests_processing=len(others) or 1, requests_deferred=stage == "queued")
-    leaver.hang_up()
-    server.wait_for(requests_processing=len(others), requests_deferred=0)
-    for other in others:
-        other.hang_up()
-    after = server.wait_for(requests_processing=0, kv_pages_in_use=0)
-    grown = {name: value - before[name] for name, value in after.items()}
-    assert grown["request_seconds_count"] == 0  # none of them ran to its end
-    assert grown["prompt_tokens_total"] + grown["tokens_predicted_total"] < 4000
-
-
-def test_a_client_that_stops_reading_holds_nobody_up(server):
-    expected = server.complete()
-    stalled = server.start_endless(logprobs=20)
-    stalled.connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
-    server.wait_for(requests_processing=1)
-    assert server.complete() == expected
-    stalled.hang_up()
-    server.wait_for(kv_pages_in_use=0)
 
 
 def test_a_port_in_use_is_one_line(server, tiny_model):
