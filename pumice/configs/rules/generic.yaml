@@ -35,6 +35,16 @@ rules:
     set: {reduction: subgroup}
     evidence: {inherited: llama.cpp PR 15355}
 
+  - id: matvec-registers-for-columns
+    when: {kernel: [matvec_int_dot, matvec_float], columns: 3..}
+    set: {ahead: 1}
+    evidence: {measured: "H100, driver 580, q4_k 28672x8x4096: 54 us against 73 with two steps in flight"}
+
+  - id: matvec-two-tiles-for-columns
+    when: {kernel: [matvec_int_dot, matvec_float], columns: 5..}
+    set: {tile_rows: 32}
+    evidence: {measured: "H100, driver 580, q4_k 4096x8x14336: 64 us against 92, as each input serves twice the rows"}
+
   - id: defer-norm
     when: {op: mul_mat, n: ..16}
     defer_norm: true
@@ -59,6 +69,11 @@ rules:
     when: {kernel: attention_fragments_wide, n: 1}
     set: {block_rows: 8, block_keys: 32}
     evidence: {reasoned: "one workgroup merges a block's splits, so small blocks finish sooner"}
+
+  - id: attention-decode-key-per-thread
+    when: {kernel: attention_scalar, n: 1, group: ..4}
+    set: {block_keys: 128}
+    evidence: {measured: "H100, driver 580, 8 sequences of 160 tokens: 13.5 us against 20.5"}
 
   - id: copy-strided
     when: {op: copy}

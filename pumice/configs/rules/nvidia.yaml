@@ -45,19 +45,57 @@ rules:
 
   # A large GPU needs more loads in flight than the rules above give it, and all of its workgroups running at once.
   - id: nvidia-many-cores-many-tiles
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..4, m: 4097..8192, k: 1024..}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: rope, n: ..4, m: 4097..8192}
     set: {workgroup: 256, ahead: 4}
     evidence: {measured: "H100, driver 580, q4_k 6144x1x4096: 9.1 us against 10.2"}
 
   - id: nvidia-many-cores-q6k
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..8, type: q6_k, m: 4096, k: 1024..}
-    set: {workgroup: 512, tile_rows: 32}
-    evidence: {measured: "H100, driver 580, q6_k 4096x1x14336: 21.4 us against 26.8"}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_*, epilogue: [residual, rope], n: ..8, type: q6_k, m: 4096..8192}
+    unless: {kernel: matvec_fragments, epilogue: rope}
+    set: {workgroup: 512}
+    evidence: {measured: "H100, driver 580, q6_k 4096x1x14336, int-dot: 20.9 us against 27.8"}
+
+  - id: nvidia-many-cores-q6k-two-tiles
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: ..8, type: q6_k, m: 4096}
+    set: {tile_rows: 32}
+    evidence: {measured: "H100, driver 580, q6_k 4096x1x14336: 21.4 us against 22.8"}
+
+  - id: nvidia-scalar-attention
+    when: {vendor: nvidia, kernel: attention_scalar, n: 1, head_size: ..128, group: ..4}
+    set: {workgroup: 256, groups_per_core: 1}
+    evidence: {measured: "H100, driver 580, 8 sequences of 160 tokens: 10.9 us against 13.5"}
 
   - id: nvidia-many-cores-head
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: ..8, m: 32000.., k: 4096.., epilogue: store}
     set: {workgroup: 512}
     evidence: {measured: "H100, driver 580, q6_k 128256x1x4096: 145 us against 149"}
+
+  # Experts, timed on Qwen3-30B-A3B: gate and up, then down in q4_k and in q6_k.
+  - id: nvidia-experts-lone-picks
+    when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., n: 1, epilogue: gated, k: 1024..}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, one token: 9.5 us against 9.8; four: 24.9 against 25.2"}
+
+  - id: nvidia-experts-two-tiles
+    when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., n: 2..}
+    set: {workgroup: 128, tile_rows: 32}
+    evidence: {measured: "H100, driver 580, 16 tokens: 59, 33, 44 us against 58, 37, 44"}
+
+  - id: nvidia-experts-narrow-buckets
+    when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: ..32}
+    set: {workgroup: 128, tile_rows: 128, subgroup_rows: 32, ahead: 2}
+    evidence: {measured: "H100, driver 580, 128 tokens: 98, 56, 73 us against 107, 85, 95"}
+
+  - id: nvidia-experts-wide-buckets
+    when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: 33..}
+    set: {workgroup: 256, tile_rows: 256, subgroup_rows: 32, ahead: 1}
+    evidence: {measured: "H100, driver 580, 512 tokens: 147, 95, 112 us against 164, 111, 121"}
+
+  - id: nvidia-router
+    when: {vendor: nvidia, kernel: matmul_fragments, type: f32, m: ..512, k: 2048..}
+    unless: {experts: 1..}
+    set: {workgroup: 256, tile_rows: 128, subgroup_rows: 16, ahead: 1, tile_columns: 32, split_k: 8}
+    evidence: {measured: "H100, driver 580, f32 128x512x2048: 7.5 us against 12.6"}
 
   - id: turing-attention-off-coopmat1
     when: {class: turing, op: flash_attn}
