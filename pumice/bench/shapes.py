@@ -19,10 +19,11 @@ class Shape:
     experts: int = 0
     experts_used: int = 0
     context: int = 131072
-    window: int = 0  # of five layers in six
+    window: int = 0  # of five layers in six, or of every other one in gpt-oss
     global_heads: tuple[int, int] | None = None  # the KV heads and head size of the sixth, where they differ
     delta_heads: tuple[int, int] | None = None  # the key and value heads of the DeltaNet in three layers of four
     query_rank: int = 0  # of latent attention
+    dense_ffn: int = 0  # of a feed-forward beside the experts
 
 
 SHAPES = {
@@ -52,6 +53,11 @@ SHAPES = {
     "phi-4b": Shape("phi3", 32, 3072, 32, 32, 96, 8192, 32064),  # llama.cpp wants special tokens of a name with "phi3"
     "mistral3-8b": Shape("mistral3", 34, 4096, 32, 8, 128, 14336, 131072),
     "qwen3moe-30b": Shape("qwen3moe", 48, 2048, 32, 4, 128, 768, 151936, experts=128, experts_used=8),
+    "mixtral-8x7b": Shape("llama", 32, 4096, 32, 8, 128, 14336, 32000, experts=8, experts_used=2, context=32768),
+    "gpt-oss-20b": Shape("gpt-oss", 24, 2880, 64, 8, 64, 2880, 201088, experts=32, experts_used=4, window=128),
+    "gemma4-26b": Shape(
+        "gemma4", 30, 2816, 16, 8, 256, 704, 262144, True, 128, 8, window=1024, global_heads=(2, 512), dense_ffn=2112
+    ),
 }
 
 

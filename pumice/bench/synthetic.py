@@ -48,7 +48,7 @@ def _hyperparameters(shape: Shape) -> dict[str, Any]:
         "context_length": shape.context,
         "block_count": shape.layers,
         "embedding_length": shape.width,
-        "feed_forward_length": shape.ffn,
+        "feed_forward_length": shape.dense_ffn or shape.ffn,
         "attention.head_count": shape.heads,
         "attention.head_count_kv": shape.kv_heads,
         "attention.key_length": shape.head_size,
@@ -106,7 +106,8 @@ def _vocabulary(size: int) -> dict[str, Any]:
 
 def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
     def matrix(name: str, dimensions: tuple[int, ...], kind: Type, gain: float = 1.0) -> StoredTensor:
-        kind = Type.Q8_0 if dimensions[-1] % GGML_QUANT_SIZES[kind][0] else kind
+        beside_mxfp4_experts = kind == Type.MXFP4 and shape.experts and "_exps" not in name
+        kind = Type.Q8_0 if dimensions[-1] % GGML_QUANT_SIZES[kind][0] or beside_mxfp4_experts else kind
         return random_tensor(f"{name}.weight", dimensions, kind, gain / dimensions[-1] ** 0.5, seed=seed)
 
     def norm(name: str, size: int = shape.width, mean: float = 1.0) -> StoredTensor:
@@ -140,7 +141,12 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
                 # Gemma 4 leaves the scaling of its scores to these weights.
                 yield norm(f"{block}.attn_{part}_norm", head_size, 0.25 if shape.global_heads else 1.0)
         yield matrix(f"{block}.attn_output", (shape.width, queries), mix.most, gain=0.1)
-        yield norm(f"{block}.ffn_norm")
+        yield norm(f"{block}.post_attention_norm" if shape.architecture == "gpt-oss" else f"{block}.ffn_norm")
+        for name, dimensions in _beside_experts(shape).items():
+            if dimensions[1:] and name.endswith(".weight"):
+                yield matrix(f"{block}.{name.removesuffix('.weight')}", dimensions, mix.most)
+            else:
+                yield random_tensor(f"{block}.{name}", dimensions, Type.F32, 0.02, float("bias" not in name), seed)
         if gemma:
             yield from (norm(f"{block}.post_{part}_norm", mean=0.2) for part in ("attention", "ffw"))
         if shape.experts:
@@ -148,6 +154,30 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
         for part in ("up",) if fused else ("gate", "up"):
             yield matrix(f"{block}.ffn_{part}{suffix}", (*stack, shape.ffn * (1 + fused), shape.width), mix.most)
         yield matrix(f"{block}.ffn_down{suffix}", (*stack, shape.width, shape.ffn), sensitive, gain=0.5)
+
+
+def _beside_experts(shape: Shape) -> dict[str, tuple[int, ...]]:
+    """What a layer of gpt-oss or of Gemma 4 with experts has besides the usual tensors."""
+    width, experts, dense = shape.width, shape.experts, shape.dense_ffn
+    if dense:
+        norms = ("ffn_gate_inp.scale", "pre_ffw_norm_2.weight", "post_ffw_norm_1.weight", "post_ffw_norm_2.weight")
+        matrices = {
+            "ffn_gate.weight": (dense, width),
+            "ffn_up.weight": (dense, width),
+            "ffn_down.weight": (width, dense),
+        }
+        return {**dict.fromkeys(norms, (width,)), **matrices, "ffn_down_exps.scale": (experts,)}
+    if shape.architecture != "gpt-oss":
+        return {}
+    heads = {"q": shape.heads, "k": shape.kv_heads, "v": shape.kv_heads}
+    return {
+        **{f"attn_{part}.bias": (count * shape.head_size,) for part, count in heads.items()},
+        **{f"ffn_{part}_exps.bias": (experts, shape.ffn) for part in ("gate", "up")},
+        "ffn_down_exps.bias": (experts, width),
+        "ffn_gate_inp.bias": (experts,),
+        "attn_output.bias": (width,),
+        "attn_sinks.weight": (shape.heads,),
+    }
 
 
 def _gets_more_bits(layer: int, layers: int) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads
 from pumice.dispatcher.expert_matrices import ExpertMatrices
-from pumice.dispatcher.experts import ExpertProduct, busy_columns
+from pumice.dispatcher.expert_product import ExpertProduct, busy_columns
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.matmul import EPILOGUES, FORMS, Inputs, Needs, Product
 from pumice.dispatcher.matrices import Matrix

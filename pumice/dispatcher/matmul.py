@@ -35,7 +35,8 @@ def is_matvec(kernel: Kernel) -> bool:
 def matmul_groups(variant: Variant, rows: int, columns: int, splits: int) -> tuple[int, int, int]:
     down, across = ceil_div(rows, variant.constants["tile_rows"]), ceil_div(columns, variant.constants["tile_columns"])
     # Neighbouring workgroups of a wide matmul share their weights, which then come from memory once.
-    return (down, across, 1) if is_matvec(variant.kernel) else (across, down, splits)
+    lone_picks = variant.constants.get("picks_per_input") and variant.constants["tile_columns"] == 1
+    return (down, across, 1) if is_matvec(variant.kernel) and not lone_picks else (across, down, splits)
 
 
 @dataclass(frozen=True)

@@ -108,7 +108,9 @@ class Ops:
     def add(self, x: Stream, matrix: Matrix, source: Source, label: str, post_norm: Norm | None = None) -> None:
         """x += matrix @ source, normalised first if there is a post-norm."""
         product = Product(self.planner, matrix, self.columns, "store" if post_norm else "residual", label)
-        inputs = source(product)
+        self.add_product(x, product, source(product), post_norm)
+
+    def add_product(self, x: Stream, product: Product, inputs: Inputs, post_norm: Norm | None = None) -> None:
         self.settle(x)
         x.pending = _PendingAdd(product, inputs, post_norm)
 

@@ -3,7 +3,7 @@
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, codebook_bytes
 from pumice.kernels.kernel import Constants, Kernel, ceil_div, require, round_up
-from pumice.kernels.ops import MatMul
+from pumice.kernels.ops import ExpertMatMul, MatMul
 
 MAX_SPLITS = 16
 MAX_TILE_COLUMNS = 256  # inputs are padded to this many columns, so that tiles may read past the batch
@@ -67,7 +67,9 @@ def _fit_teams(op: MatMul, constants: Constants, column_unit: int, parts_per_tea
     require(constants["ahead"] > 0, "ahead is not at least 1")
     _whole_tiles(op, constants, "tile_rows")
     even_columns(op, constants, column_unit)
-    constants["ahead"] = min(constants["ahead"], ceil_div(ceil_div(op.k, STEP_COLUMNS), workgroup // 32))
+    picks = op.merged if isinstance(op, ExpertMatMul) else 1  # each has teams of its own
+    constants["workgroup"] = workgroup = round_up(workgroup, 32 * picks)
+    constants["ahead"] = min(constants["ahead"], ceil_div(ceil_div(op.k, STEP_COLUMNS), workgroup // 32 // picks))
     sums = workgroup // 32 * parts_per_team * constants["tile_rows"] * constants["tile_columns"]
     return int(4 * sums + 32 * constants["tile_columns"] + 12 * workgroup + codebook_bytes(op.type))
 

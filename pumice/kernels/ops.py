@@ -22,6 +22,7 @@ class ExpertMatMul(MatMul):
     """`m` counts the rows of all the experts, and `n` is the columns that a busy one is expected to get."""
 
     experts: int = 1
+    merged: int = 1  # picks that a workgroup adds up: all of a token's with the residual epilogue
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice.dispatcher.expert_matrices import ExpertRows, stack_experts
-from pumice.dispatcher.experts import MOST_EXPERTS, MOST_PICKS, Experts, Router, mix
+from pumice.dispatcher.experts import MOST_EXPERTS, MOST_PICKS, Experts, Mixture, Router
 from pumice.dispatcher.matrices import Matrix, Rows
 from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.kernels.matmuls import MAX_SPLITS
@@ -35,7 +35,7 @@ class MixtureOfExperts:
         self.apply(step.ops, x)
 
     def apply(self, ops: Ops, x: Stream) -> None:
-        ops.add_parts(x, mix(ops, self.experts, ops.norm(x, self.norm)))
+        Mixture(ops, self.experts, ops.norm(x, self.norm)).add_to(x)
 
 
 def load_routing(reader: Reader, usual_gating: int = SOFTMAX) -> Routing:
@@ -100,7 +100,7 @@ def _load_router(reader: Reader, layer: str, width: int, routing: Routing) -> Ro
         layout.vector(scales),
         routing.sigmoid,
         routing.renormalised,
-        None if steering is None else layout.vector(steering),
+        None if steering is None else layout.vector(steering - steering.mean()),  # near zero, floats are finest
         shared_gate=reader.has(gate),
     )
 

@@ -26,10 +26,10 @@ SHAPE = replace(SHAPES["tiny-qwen3moe"], layers=1, ffn=HIDDEN)
 SHARED = {"gate_shexp": (512, WIDTH), "up_shexp": (512, WIDTH), "down_shexp": (WIDTH, 512), "gate_inp_shexp": (WIDTH,)}
 
 
-def checkpoint(up_type=Type.Q4_0, shared=False, **keys):
+def checkpoint(up_type=Type.Q4_0, shared=False, biased=True, **keys):
     plain = synthetic_checkpoint(SHAPE, "Q4_0")
     extra = [random_tensor("blk.0.ffn_up_exps.weight", (EXPERTS, HIDDEN, WIDTH), up_type, WIDTH**-0.5)]
-    for part, rows in {"gate": HIDDEN, "up": HIDDEN, "down": WIDTH}.items():
+    for part, rows in {"gate": HIDDEN, "up": HIDDEN, "down": WIDTH}.items() if biased else ():
         extra.append(random_tensor(f"blk.0.ffn_{part}_exps.bias", (EXPERTS, rows), Type.F32, 0.2))
     for part, shape in SHARED.items() if shared else ():
         kind = Type.Q8_0 if shape[1:] else Type.F32
@@ -46,7 +46,8 @@ def expected_addition(source, x):
         return reference.dequantise(raw, tensor.type.name.lower()).reshape(tensor.shape).astype(np.float64)
 
     def project(part, inputs):
-        return inputs @ values(f"{part}_exps.weight").swapaxes(1, 2) + values(f"{part}_exps.bias")[:, None]
+        bias = values(f"{part}_exps.bias")[:, None] if f"blk.0.ffn_{part}_exps.bias" in source.tensors else 0
+        return inputs @ values(f"{part}_exps.weight").swapaxes(1, 2) + bias
 
     normed = reference.rms_norm(x, 1e-5) * values("norm.weight")
     odds = np.exp(normed @ values("gate_inp.weight").T)
@@ -98,10 +99,13 @@ def test_with_a_shared_expert(using, kernel, count, allowed):
     assert excess(found, expected_addition(source, x), allowed) <= 1
 
 
-def test_one_token_takes_five_launches(using):
-    launches = run(using("matvec_float"), checkpoint(), tokens(1))[1]
-    labels = ["attn_output", "ffn_gate_inp", "route", "ffn_gate_up_exps", "ffn_down_exps", "convert"]
-    assert [launch.label for launch in launches] == labels
+@pytest.mark.parametrize(("kernel", "allowed"), [("matvec_float", 1e-4), ("matvec_fragments", 4e-3)])
+def test_one_token_waits_three_times(using, kernel, allowed):
+    source, x = checkpoint(biased=False), tokens(1)
+    found, launches = run(using(kernel, workgroup=64), source, x)
+    waits = [launch.label for launch in launches if not launch.overlaps]
+    assert waits[-4:] == ["attn_output", "ffn_gate_inp", "ffn_gate_up_exps", "ffn_down_exps"]
+    assert excess(found, expected_addition(source, x), allowed) <= 1
 
 
 @pytest.mark.parametrize("up_type", [Type.Q4_0, Type.Q8_0])

@@ -9,7 +9,7 @@ from test_tiled_matmuls import SMALL as TILED
 
 from pumice.dispatcher.checks import CHECKS
 from pumice.dispatcher.checks.experts import check_expert_matmul, work_list
-from pumice.dispatcher.experts import busy_columns
+from pumice.dispatcher.expert_product import busy_columns
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS
 from pumice.kernels.formats import tile_layout
@@ -41,6 +41,14 @@ def test_deferred_norm(using, kernel, form, columns):
     dispatcher = using(kernel, workgroup=32, tile_rows=32, tile_columns=columns)
     op, gated = ExpertMatMul("q8_0", 512, columns, 192, "gated", 4), {"activation": 0, "output_form": FORMS.index(form)}
     assert error(dispatcher, kernel, op, picks_per_input=2, ends_norm=True, **gated) <= 1
+
+
+@pytest.mark.parametrize("kernel", ["matvec_float", "matvec_int_dot", "matvec_fragments"])
+def test_lone_picks_choose_and_merge_by_themselves(using, kernel):
+    dispatcher, form = using(kernel, workgroup=128, tile_rows=32), {"output_form": FORMS.index("f16")}
+    gate_up, down = (ExpertMatMul("q8_0", 512, 1, 192, *rest) for rest in (("gated", 200), ("residual", 200, 3)))
+    assert error(dispatcher, kernel, gate_up, picks_per_input=4, used=3, ranked_experts=200, activation=0, **form) <= 1
+    assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, starts_norm=True, **form) <= 1
 
 
 def test_long_stages_gather_their_inputs(using):

@@ -1,9 +1,11 @@
 """Checks of the router, of the sorting into buckets, and of the matmul kernels when they run over experts."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from pumice.dispatcher.checks.matmul import EPSILON, EpilogueTrial
 from pumice.dispatcher.checks.trial import FORM_ERROR, FP16, FP32, Trial, excess
 from pumice.dispatcher.expert_matrices import ExpertSegment
 from pumice.dispatcher.launch import Launch
@@ -11,7 +13,7 @@ from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, input_bytes, matmul
 from pumice.gpu.commands import Argument
 from pumice.kernels import reference
 from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS
-from pumice.kernels.kernel import ceil_div, round_up
+from pumice.kernels.kernel import round_up
 from pumice.kernels.ops import MatMul
 from pumice.kernels.reference import Array
 
@@ -21,7 +23,7 @@ if TYPE_CHECKING:
 # As in glsl/picks.glsl.
 PICK_BITS = 20
 PADDING = 0xFFF << PICK_BITS
-EPSILON = 1e-5
+TIE = 1e-3  # keys give their last bits to the expert's number
 
 
 def work_list(experts: Array, columns: int, spare_buckets: int = 0) -> Array:
@@ -53,12 +55,14 @@ def check_route(dispatcher: "Dispatcher", launch: Launch) -> float:
         odds = np.exp(shares[:, :tokens].sum(0, np.float64) + bias * constants["biased"])
         gates = odds / (1 + odds)
         scores = gates[:, :-1] if constants["sigmoid"] else odds[:, :-1] / odds[:, :-1].sum(1, keepdims=True)
-        best = np.argsort(-scores - steering[:-1] / experts * constants["steered"])[:, :used]
+        merits = scores + steering[:-1] / experts * constants["steered"]
+        best = np.minimum(chosen[:tokens], experts - 1)
+        shortfall = -np.sort(-merits)[:, :used] - np.take_along_axis(merits, best, 1)  # near ties may go either way
         weights = np.take_along_axis(scores, best, 1)
         weights *= scales[best] / (weights.sum(1, keepdims=True) if constants["renormalised"] else 1)
         shared = np.repeat(gates[:, -1:] ** constants["shared_gate"], slots - used, 1)
         if (
-            (chosen[:tokens] != best).any()
+            (np.abs(shortfall) > TIE * merits.max()).any()
             or any(len(set(row[row < experts])) < used for row in chosen)
             or (picks != np.arange(len(picks) * slots).reshape(-1, slots)[:, :used]).any()
         ):
@@ -79,18 +83,33 @@ def check_bucket(dispatcher: "Dispatcher", launch: Launch) -> float:
         return 0 if same_experts and (np.sort(found, None) == np.sort(expected, None)).all() else np.inf
 
 
+def _picks(trial: Trial) -> tuple[Array, Array, dict[str, Argument]]:
+    """The expert of each output column, or -1; its input column; and the arguments that say so."""
+    constants = trial.constants
+    columns, sharing, used = constants["tile_columns"], constants["picks_per_input"], constants.get("used", 1)
+    if count := constants.get("ranked_experts"):
+        logits = trial.rng.permuted(np.tile(np.linspace(-3, 3, count), (3, 1)), axis=1)
+        experts = np.pad(np.argsort(-logits)[:, :used], ((0, 0), (0, sharing - used)), constant_values=-1).ravel()
+        arguments: dict[str, Argument] = {"places": trial.put(logits), "split_stride": count, "columns": 3 * used}
+    elif constants.get("merged"):
+        experts = trial.rng.integers(0, 3, 3 * used)
+        arguments = {"places": trial.put(experts << PICK_BITS | np.arange(3 * used), np.uint32), "columns": 3}
+    else:  # one expert gets a few picks, one none, and one more than a bucket
+        experts = trial.rng.permutation([0] * 3 + [2] * (columns + 2))
+        work = work_list(experts, columns, spare_buckets=1)
+        arguments = {"places": trial.put(work, np.uint32), "columns": work.size}
+    return experts, np.arange(len(experts)) // sharing, arguments
+
+
 def check_expert_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
-    """Of three experts in two segments, one gets a few picks, one none, and one more than a bucket."""
+    """The experts are run in stacks of three, which all have the same weights."""
     variant, op = launch.variant, launch.variant.op
     assert isinstance(op, MatMul)
     with Trial(dispatcher, launch) as trial:
-        constants, form = trial.constants, variant.kernel.input
-        columns, sharing = constants["tile_columns"], constants["picks_per_input"]
-        experts = trial.rng.permutation([0] * 3 + [2] * (columns + 2))
-        sources, depth = np.arange(len(experts)) // sharing, round_up(op.k, STEP_COLUMNS)
-        rows, inputs = round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), ceil_div(len(experts), sharing)
-        matrices = [trial.weights(op.type, count * rows, op.k) for count in (1, 2)]
-        weights, distinct = matrices[0][1], np.concatenate([each[2] for each in matrices]).reshape(3, rows)
+        constants, form, (experts, sources, arguments) = trial.constants, variant.kernel.input, _picks(trial)
+        rows, depth = round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), round_up(op.k, STEP_COLUMNS)
+        matrix, weights, distinct = trial.weights(op.type, 3 * rows, op.k)
+        inputs = int(sources[-1]) + 1
         values = np.pad(trial.random(inputs, op.k), ((0, 0), (0, depth - op.k)))
         values /= np.sqrt(np.mean(np.square(values[:4, : op.k] @ weights.T)))
         encoded = reference.encode_activations(values, form)
@@ -98,26 +117,27 @@ def check_expert_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         squares, bias = trial.rng.uniform(8, 24, (inputs, depth // TILE_ROWS)), trial.random(3, rows)
         if constants["ends_norm"]:
             values = values / np.sqrt(squares.sum(1, keepdims=True) / op.k + EPSILON)
-        expected = (values @ weights.T)[sources[:, None], distinct[experts]] + bias[experts] * constants["biased"]
+            arguments |= {"squares": trial.put(squares), "inverse_depth": 1 / op.k, "epsilon": EPSILON}
+        expected = (values @ weights.T)[sources[:, None], distinct.reshape(3, rows)[experts % 3]]
+        expected += bias[experts % 3] * constants["biased"]
+        arguments |= {"inputs": trial.put(encoded, np.uint8, input_bytes(form, inputs, depth)), "splits": 1}
+
+        def run(extra: Mapping[str, Argument]) -> None:
+            groups, biases = matmul_groups(variant, rows, cast(int, arguments["columns"]), 1), trial.put(bias)
+            for first in np.unique(experts[experts >= 0] // 3 * 3).tolist():
+                segment = ExpertSegment(op.type, 0, rows, range(first, first + 3), matrix.segments[0].buffer, biases)
+                trial.run(groups, {**arguments, **extra, **segment.arguments})
+
         allowed = FP32 if variant.kernel.family in ("fp32", "int_dot") else FP16
+        if constants.get("merged"):
+            epilogue, shares = EpilogueTrial(trial, rows, 3), trial.rng.random((len(experts), 1))
+            run({**epilogue.arguments, "rotations": trial.put(shares)})
+            return epilogue.error((expected * shares).reshape(3, -1, rows).sum(1), 0, allowed)
         if EPILOGUES[constants["epilogue"]] == "gated":
             expected, allowed = reference.gate_tiles(expected, ACTIVATIONS[constants["activation"]]), 2 * allowed
-        work = work_list(experts, columns, spare_buckets=1)
-        arguments: dict[str, Argument] = {
-            "inputs": trial.put(encoded, np.uint8, input_bytes(form, inputs, depth)),
-            "outputs": trial.outputs(*expected.shape),
-            "output_width": expected.shape[1],
-            "places": trial.put(work, np.uint32),
-            "columns": work.size,
-            "splits": 1,
-            "squares": trial.put(squares),
-            "inverse_depth": 1 / op.k,
-            "epsilon": EPSILON,
-        }
-        for (matrix, _, _), own in zip(matrices, (range(1), range(1, 3)), strict=True):
-            segment = ExpertSegment(op.type, 0, rows, own, matrix.segments[0].buffer, trial.put(bias[own]))
-            trial.run(matmul_groups(variant, rows, work.size, 1), arguments | segment.arguments)
-        found = trial.activations(arguments["outputs"], *expected.shape)
+        outputs = trial.outputs(*expected.shape)
+        run({"outputs": outputs, "output_width": expected.shape[1]})
+        found, expected = trial.activations(outputs, *expected.shape)[experts >= 0], expected[experts >= 0]
         # A column whose few large products happen to cancel is measured against a usual one.
         usual = np.full((len(expected), 1), np.median(np.linalg.norm(expected, axis=1)) / 2)
         return excess(np.hstack([found, usual]), np.hstack([expected, usual]), allowed + FORM_ERROR[trial.form])

@@ -3,22 +3,30 @@
 #include "picks.glsl"
 
 layout(constant_id = 55) const uint PICKS_PER_INPUT = 0;  // those that read one input column; 0 without experts
+// Only for matvec_experts.glsl.
+layout(constant_id = 56) const uint USED = 1;            // experts for each token
+layout(constant_id = 57) const uint RANKED_EXPERTS = 0;  // if set, a workgroup chooses among so many by itself
+layout(constant_id = 58) const bool MERGED = false;      // a workgroup weighs and adds all of a token's picks
+
 const bool BUCKETED = PICKS_PER_INPUT != 0;
+const bool RANKED = RANKED_EXPERTS != 0;
 
-uint own_expert;  // among those of these weights
+uint own_word, own_expert;  // the expert counts among those of these weights
 
-// Whether the workgroup that starts at this column has anything to do.
-bool find_expert(uint column) {
-    if (!BUCKETED) return true;
-    const uint expert = expert_of(places.at[column]) - (expert_range & 0xffff), experts = expert_range >> 16;
+// Both say whether the bucket is for these weights.
+bool take_word(uint word) {
+    const uint expert = expert_of(word) - (expert_range & 0xffff), experts = expert_range >> 16;
+    own_word = word;
     own_expert = min(expert, experts - 1);  // some drivers load even where no thread is left
     return expert < experts;
 }
 
+bool find_expert(uint column) { return !BUCKETED || take_word(places.at[column]); }
+
+uint word_at(uint column) { return RANKED || MERGED ? own_word : places.at[column]; }
 uint expert_tile(uint tile) { return BUCKETED ? own_expert * (rows / 16) + tile : tile; }
 uint bias_row(uint row) { return BUCKETED ? own_expert * rows + row - first_row : row; }
-uint source_column(uint column) { return BUCKETED ? pick_of(places.at[column]) / max(PICKS_PER_INPUT, 1) : column; }
+uint source_column(uint column) { return BUCKETED ? pick_of(word_at(column)) / max(PICKS_PER_INPUT, 1) : column; }
 
-// These take a column's word.
 bool is_padding(uint word) { return BUCKETED && word == PADDING; }
-uint target_column(uint column, uint word) { return BUCKETED ? pick_of(word) : column; }
+uint target_column(uint column, uint word) { return BUCKETED && !MERGED ? pick_of(word) : column; }

@@ -47,7 +47,7 @@ Extras load_extras(uint row, uint column) {
     Extras extras;
     if (BIASED) extras.bias = bias.at[bias_row(row) / 2];
     if (BIASED && EPILOGUE == GATED) extras.up_bias = bias.at[bias_row(row) / 2 + 8];
-    if (BUCKETED) extras.place = places.at[column];
+    if (BUCKETED) extras.place = word_at(column);
     if (EPILOGUE == RESIDUAL) extras.residual = residual.at[(column * output_width + row) / 2];
     if (STARTS_NORM) extras.norm_weights = norm_weights.at[row / 2];
     if (EPILOGUE == ROPE) {

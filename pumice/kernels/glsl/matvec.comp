@@ -49,11 +49,11 @@ void multiply_step(uint slot, uint turn) {
 }
 
 void main() {
-    if (!find_expert(gl_WorkGroupID.y * TILE_COLUMNS)) return;
+    if (!begin_experts()) return;
     const uint lane = THREAD % 32;
     UNROLL(slot, AHEAD) load_step(slot, slot);
     vec2 gains[TILES];
-    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane);
+    UNROLL(tile, TILES) gains[tile] = own_gains(tile);
     const Extras extras = begin_epilogue();
     begin_weights(weights);
 

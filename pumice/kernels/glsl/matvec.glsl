@@ -5,8 +5,9 @@ layout(constant_id = 1) const uint TILE_ROWS = 16;
 layout(constant_id = 2) const uint TILE_COLUMNS = 1;
 layout(constant_id = 3) const uint AHEAD = 1;  // steps whose loads are in flight at once
 
+#include "matvec_experts.glsl"
+
 const uint TILES = TILE_ROWS / 16;
-const uint TEAMS = WORKGROUP / 32;
 const uint TEAM_STEPS = CEIL_DIV(STEPS, TEAMS);
 const uint LAST_BATCH = (TEAM_STEPS - 1) / AHEAD * AHEAD;  // the turn from which nothing is left to load
 const bool RAGGED = STEPS % TEAMS + TEAM_STEPS % AHEAD != 0;
@@ -18,13 +19,16 @@ shared float partial_squares[ENDS_NORM ? TILE_COLUMNS * SQUARE_PARTS : 1];
 shared float pair_squares[STARTS_NORM ? WORKGROUP : 1];
 
 // Tiles, steps and columns past the edges repeat the last one, so that every load is in bounds.
-uint row_tile(uint tile) { return min(gl_WorkGroupID.x * TILES + tile, rows / 16 - 1); }
+uint row_tile(uint tile) { return min(ROW_GROUP * TILES + tile, rows / 16 - 1); }
 uint own_tile(uint tile) { return expert_tile(row_tile(tile)); }
-uint batch_column(uint column) { return first_column + min(gl_WorkGroupID.y * TILE_COLUMNS + (BUCKETED ? min(column, TILE_COLUMNS - 1) : column), columns - 1); }
+uint tile_column(uint column) { return BUCKETED ? min(column, TILE_COLUMNS - 1) : column; }
+uint batch_column(uint column) { return first_column + min(COLUMN_GROUP * TILE_COLUMNS + tile_column(column), columns - 1); }
 uint own_column(uint column) { return source_column(batch_column(column)); }
-uint unclamped_step(uint turn) { return THREAD / 32 * TEAM_STEPS + turn; }
+uint unclamped_step(uint turn) { return (MERGED ? THREAD / 32 % TEAMS : THREAD / 32) * TEAM_STEPS + turn; }
 uint own_step(uint turn) { return RAGGED ? min(unclamped_step(turn), STEPS - 1) : unclamped_step(turn); }
 bool counts(uint turn) { return STEPS % TEAMS == 0 || unclamped_step(turn) < STEPS; }
+
+vec2 own_gains(uint tile) { return load_gains(weights, own_tile(tile), THREAD % 32) * (MERGED ? pick_weight : 1); }
 
 uint partial_index(uint part, uint column, uint tile, uint pair) {
     return ((part * TILE_COLUMNS + column) * TILES + tile) * 8 + pair;
@@ -76,10 +80,10 @@ void end_epilogue(Extras extras) {
     barrier();
     UNROLL(round, CEIL_DIV(TILE_COLUMNS * OUTPUT_PAIRS, WORKGROUP)) {
         const uint result = round * WORKGROUP + THREAD, local_column = result / OUTPUT_PAIRS, tile = result_tile(result);
-        const uint word = !BUCKETED ? 0 : round == 0 ? extras.place : places.at[batch_column(local_column)];
+        const uint word = !BUCKETED ? 0 : round == 0 ? extras.place : word_at(batch_column(local_column));
         const uint row = result_row(result), column = target_column(batch_column(local_column), word);
-        const bool valid = local_column < TILE_COLUMNS && gl_WorkGroupID.y * TILE_COLUMNS + local_column < columns
-                        && (gl_WorkGroupID.x * TILES + tile) * 16 < rows && !is_padding(word);
+        const bool valid = local_column < TILE_COLUMNS && COLUMN_GROUP * TILE_COLUMNS + local_column < columns
+                        && (ROW_GROUP * TILES + tile) * 16 < rows && !is_padding(word);
         vec2 pair = vec2(0);
         if (valid) {
             if (round > 0) extras = load_extras(row, batch_column(local_column));

@@ -44,12 +44,12 @@ void multiply_step(uint slot, uint turn, bool more) {
 }
 
 void main() {
-    if (!find_expert(gl_WorkGroupID.y * TILE_COLUMNS)) return;
+    if (!begin_experts()) return;
     const uint lane = THREAD % 32;
     UNROLL(slot, AHEAD) load_weights(slot, slot);
     UNROLL(side, 2) load_inputs(side, 0);
     vec2 gains[TILES];
-    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), lane);
+    UNROLL(tile, TILES) gains[tile] = own_gains(tile);
     const Extras extras = begin_epilogue();
     begin_weights(weights);
 

@@ -31,24 +31,17 @@ shared uint keys[QUADS * 4];
 float float_at(ReadWords words, uint index) { return uintBitsToFloat(words.at[index]); }
 
 float logit(uint row) {
-    float sum = BIASED ? float_at(bias, row) : 0;
-    UNROLL(split, SPLITS) sum += float_at(logits, split * split_stride + gl_WorkGroupID.x * logit_width + row);
-    return sum;
+    const uint at = gl_WorkGroupID.x * logit_width + row;
+    float sum = float_at(logits, at);  // untouched if it can be: a mat-vec may rank the same bits
+    UNROLL(split, SPLITS - 1) sum += float_at(logits, (split + 1) * split_stride + at);
+    return BIASED ? sum + float_at(bias, row) : sum;
 }
 
 float sigmoid(float value) { return 1 / (1 + exp(min(-value, 80))); }
 
-// Ordered as the floats are, with a place for NaN too: whatever the logits, each rank has exactly one expert.
-uint key_of(float value) {
-    const uint bits = floatBitsToUint(value);
-    return bits >= 1u << 31 ? ~bits : bits | 1u << 31;
-}
-
-uint rank_of(uint expert, uint key) {
+uint rank_of(uint key) {
     uvec4 ahead = uvec4(0);
-    for (uint quad = 0; quad < QUADS; quad++) {
-        UNROLL(i, 4) ahead[i] += uint(quad * 4 + i < expert ? keys[quad * 4 + i] >= key : keys[quad * 4 + i] > key);
-    }
+    for (uint quad = 0; quad < QUADS; quad++) UNROLL(i, 4) ahead[i] += uint(keys[quad * 4 + i] > key);
     return ahead.x + ahead.y + ahead.z + ahead.w;
 }
 
@@ -57,9 +50,9 @@ uint clamped_expert(uint round) { return min(own_expert(round), EXPERTS - 1); }
 
 void main() {
     const uint token = gl_WorkGroupID.x;
-    float scores[ROUNDS], own_scales[ROUNDS];
+    float own_logits[ROUNDS], scores[ROUNDS], own_scales[ROUNDS];
     UNROLL(round, ROUNDS) {
-        scores[round] = logit(clamped_expert(round));
+        scores[round] = own_logits[round] = logit(clamped_expert(round));
         own_scales[round] = float_at(scales, clamped_expert(round));
     }
     const float shared_weight = SHARED_GATE ? sigmoid(logit(EXPERTS)) : 1;
@@ -74,13 +67,14 @@ void main() {
     uint own_keys[ROUNDS];
     UNROLL(round, ROUNDS) {
         if (SIGMOID) scores[round] = sigmoid(scores[round]);
-        own_keys[round] = key_of(STEERED ? scores[round] + float_at(steering, clamped_expert(round)) : scores[round]);
+        const float merit = STEERED ? scores[round] + float_at(steering, clamped_expert(round)) : own_logits[round];
+        own_keys[round] = choice_key(merit, clamped_expert(round), EXPERTS);
         const uint expert = own_expert(round);
         if (expert < QUADS * 4) keys[expert] = expert < EXPERTS ? own_keys[round] : 0;
     }
     barrier();
     UNROLL(round, ROUNDS) if (own_expert(round) < EXPERTS) {
-        const uint rank = rank_of(own_expert(round), own_keys[round]);
+        const uint rank = rank_of(own_keys[round]);
         if (rank < USED) {
             work.at[token * USED + rank] = work_word(own_expert(round), token * SLOTS + rank);
             chosen_scores[rank] = scores[round];

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from pumice.dispatcher.attention import Heads, HeadStage
 from pumice.dispatcher.elementwise import layer_input
-from pumice.dispatcher.experts import mix
+from pumice.dispatcher.experts import Mixture
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.ops import Norm, Ops, Parts, Stream
 from pumice.kernels.formats import STEP_COLUMNS
@@ -70,7 +70,9 @@ class DenseAndExperts:
 
     def apply(self, ops: Ops, x: Stream) -> None:
         both, dense = replace(_floats(ops, "dense and experts", x.width), depth=x.depth), self.dense
-        mixed = mix(ops, self.mixture.experts, ops.norm(x, self.mixture.norm), ops.norm(x, self.router_norm))
+        mixed = Mixture(
+            ops, self.mixture.experts, ops.norm(x, self.mixture.norm), ops.norm(x, self.router_norm)
+        ).parts()
         ops.add_parts(both, replace(mixed, post_norm=self.mixture_post_norm, replaces=True))
         hidden = ops.gated(dense.gate_up, ops.norm(x, dense.norm), dense.activation)
         ops.add(both, dense.down, hidden, "ffn_down", dense.post_norm)
