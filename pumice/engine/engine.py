@@ -10,6 +10,7 @@ from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.engine.kernel_times import log_step, profile_step
 from pumice.engine.loading import load
 from pumice.engine.protocol import EngineSettings, Output, Progress, Request, SlotStats, Stats, Usage
+from pumice.engine.recurrent import RecurrentScheduler
 from pumice.engine.runner import Flight
 from pumice.engine.sampler import Rows
 from pumice.engine.scheduler import Batch, Scheduler
@@ -53,6 +54,8 @@ class Engine:
         limits = self.runner.forward.limits
         windows = WindowPool(limits.twins - 1, self.runner.forward.model.window) if limits.twins else None
         self.scheduler = Scheduler(limits.pages - 1, limits.slots, limits.logit_rows, windows)
+        if limits.cells:
+            self.scheduler = RecurrentScheduler(limits.pages - 1, limits.slots, limits.logit_rows, limits.cells)
         lookup = settings.ngram and settings.max_draft > 0
         self.speculator = Speculator(self.scheduler, settings.max_draft, self.pace.token_cost, lookup)
         if parts.draft:
@@ -127,6 +130,10 @@ class Engine:
         spans = [Span(each.slot, [0], each.computed - 1, each.pages_to(each.computed), 1) for each in self._decoding()]
         return profile_step(self.runner.forward, self.runner.sampler, spans or [Span(0, [0], 0, [0], 1)])
 
+    def prepare_grammars(self) -> None:
+        """Indexes the vocabulary in the background. Left to the first grammar, that would stall the streams."""
+        self._compiler.submit(lambda: self._matchers)
+
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
         self.dispatcher.close()
@@ -153,7 +160,7 @@ class Engine:
         if decoding and not self._in_flight:
             guesses = self.speculator.draft(decoding, lambda stream: self._open[stream.request.id].settings)
             drafts = {stream: self._open[stream.request.id].allowed(draft) for stream, draft in guesses.items()}
-        batch = self.scheduler.next_batch(self.pace.budget(len(decoding)), drafts)
+        batch = self.scheduler.next_batch(self.pace.budget(len(decoding) + self.scheduler.replaying), drafts)
         if not (batch.spans or batch.copies):
             self._land()
             return

@@ -36,6 +36,7 @@ log = logging.getLogger(__name__)
 LENGTH = struct.Struct("<Q")
 STATS_SECONDS = 0.1
 INTAKE_SECONDS = 0.005
+QUIET_SECONDS = 5.0  # without work, after which the engine does what can wait
 EXIT_SECONDS = 1.0  # how long the engine may take to free the device once its server has gone
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGBREAK") if hasattr(signal, name)]
 
@@ -146,16 +147,24 @@ class Link:
             os._exit(0)
 
 
+def next_message(engine: "Engine", link: Link) -> Request | Cancel | Call | None:
+    try:
+        return link.inbox.get(timeout=QUIET_SECONDS)
+    except queue.Empty:
+        engine.prepare_grammars()
+        return link.inbox.get()
+
+
 def obey(engine: "Engine", link: Link) -> bool:
     """Acts on all that the server has sent, waiting for it if there is no work. False once the server has gone."""
     while not engine.busy and link.unsent and link.inbox.empty():
         time.sleep(0.001)
         link.flush()
     wait = not engine.busy
-    deadline = time.monotonic() + INTAKE_SECONDS if engine.busy else math.inf
-    while wait or (not link.inbox.empty() and time.monotonic() < deadline):  # a flood must not hold up the streams
+    deadline = math.inf if wait else time.monotonic() + INTAKE_SECONDS  # a flood must not hold up the streams
+    while wait or (not link.inbox.empty() and time.monotonic() < deadline):
         wait = False
-        match link.inbox.get():
+        match next_message(engine, link):
             case Request() as request:
                 engine.add(request)
             case Cancel(request_id):
@@ -174,6 +183,7 @@ def obey(engine: "Engine", link: Link) -> bool:
 
 def run(engine: "Engine", link: Link) -> None:
     as_tuple = attrgetter(*(item.name for item in fields(Output)))
+    sys.setswitchinterval(0.0005)  # how long each call to the driver waits for a thread that compiles a grammar
     link.send(Step([], engine.stats()))
     link.send(engine.info)
     stats_due = 0.0

@@ -68,6 +68,7 @@ class Matchers:
         endings = sorted(tokenizer.end_of_generation)
         if not endings:
             raise PumiceError("this model has no end-of-generation token, so it cannot follow a grammar")
+        tokenizer.warm()  # now, and not when a mask first needs it
         source = llguidance.TokenizerWrapper(_TokenSource(tokenizer, width))
         self._tokenizer = llguidance.LLTokenizer(source, eos_token=endings)
 

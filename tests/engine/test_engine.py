@@ -1,21 +1,25 @@
 """The whole engine on a tiny model. Whatever it does to save work must leave the answers alone, to the bit."""
 
+import queue
 import random
 import re
 import shutil
 from collections import Counter
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from gguf import GGUFReader
 
+from pumice.engine import process
 from pumice.engine.engine import Engine
 from pumice.engine.pacing import Pace
 from pumice.engine.protocol import GREEDY, EngineSettings, Request, Sampling
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
 from pumice.models.sources import open_checkpoint
+from pumice.text import matcher
 from pumice.text.grammar import gbnf_grammar
 from pumice.text.tokenizer import Tokenizer
 
@@ -169,6 +173,15 @@ def test_a_grammar_binds_its_request_alone(engine, tokenizer):
     assert bound.last.finish == "stop" and re.fullmatch("(red |green ){2,5}", tokenizer.decode(bound.tokens[:-1]))
     assert_same(free, *run(engine, ask(7, max_tokens=40)))
     assert bad.last.bad_request and "grammar" in bad.last.error
+
+
+def test_a_quiet_engine_prepares_for_grammars(engine, monkeypatch):
+    link = SimpleNamespace(inbox=queue.SimpleQueue(), unsent=b"")
+    monkeypatch.setattr(process, "QUIET_SECONDS", 0.0)
+    monkeypatch.setattr(matcher, "Matchers", lambda *_: link.inbox.put(None))
+    monkeypatch.setitem(vars(engine), "_matchers", None)  # so that the real one is put back
+    del engine._matchers
+    assert not process.obey(engine, link)
 
 
 def test_drafts_change_no_answer(engine, drafting, tokenizer):
