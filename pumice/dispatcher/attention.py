@@ -95,7 +95,7 @@ def attention_launch(
 ) -> Launch:
     """`arguments` gives the queries, pages and outputs. The scratch must start as zeros."""
     slots, kind = work.plan.split_slots * heads.kv, "decode" if work.tokens == 1 else "prompt"
-    own = {
+    own: dict[str, Argument] = {
         "work": work.buffer,
         "keys": cache.keys,
         "values": cache.values,
@@ -105,13 +105,8 @@ def attention_launch(
         "score_scale": heads.scale * LOG2_E,
         "soft_cap": heads.soft_cap * LOG2_E,
     }
-    return Launch(
-        variant,
-        (heads.kv, work.capacity),
-        {**own, **arguments},
-        DECODE_LABEL if work.tokens == 1 else "prompt attention",
-        overlaps=True,
-    )
+    label = DECODE_LABEL if work.tokens == 1 else "prompt attention"
+    return Launch(variant, (heads.kv, work.capacity), {**own, **arguments}, label, overlaps=True)
 
 
 def rotations(ops: Ops, name: str, frequencies: Buffer, head_size: int, positions: Buffer) -> Buffer:

@@ -16,7 +16,7 @@ class Queries(NamedTuple):
     """Consecutive tokens of one sequence."""
 
     first_column: int
-    count: int
+    tokens: int
     position: int
     pages: Sequence[int]
     pages_at: int  # where the step's page list has them

@@ -116,7 +116,7 @@ class Product:
             for chunk, dispatch in enumerate(self._planner.plan(op).dispatches):
                 implied = {**tile_layout(op.type, depth), **constants, "ends_norm": inputs.squares is not None}
                 variant = self._planner.variant(op, chunk, **implied)
-                own = {
+                own: dict[str, Argument] = {
                     "weights": segment.buffer,
                     "inputs": inputs.by_form[variant.kernel.input],
                     "rows": segment.rows,

@@ -1,33 +1,63 @@
 """Where a step's time goes, for the live page and GGML_VK_PERF_LOGGER."""
 
-import logging
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
+from pumice.dispatcher.launch import Launch
 from pumice.engine.sampler import Sampler
-from pumice.kernels.ops import PAGE_TOKENS
+from pumice.kernels.ops import PAGE_TOKENS, Attention, ExpertMatMul, MatMul
 from pumice.models.forward import Forward
 from pumice.models.span import Span, StateUse
 
-log = logging.getLogger(__name__)
-
 
 def profile_step(forward: Forward, sampler: Sampler, spans: Sequence[Span]) -> dict[str, Any]:
-    kernels = _time_kernels(forward, spans, runs=3)
-    rates = (each["bytes"] / each["microseconds"] * 1e6 for each in kernels if each["microseconds"])
+    kernels: dict[tuple[str, ...], dict[str, Any]] = {}
+    for launch, seconds in _time_launches(forward, spans, runs=3):
+        name, rules = launch.variant.kernel.name, launch.variant.plan.rules
+        names = {"label": launch.label or name, "kernel": name, "rules": rules}
+        totals = kernels.setdefault((launch.label, name, *rules), names)
+        read = launch.bytes or _cache_bytes(launch, spans)
+        figures = {"calls": 1, "microseconds": seconds * 1e6, "bytes": read, "flops": launch.flops}
+        totals |= {key: totals.get(key, 0) + value for key, value in figures.items()}
+    rates = (each["bytes"] / each["microseconds"] * 1e6 for each in kernels.values() if each["microseconds"])
     bandwidth = max(_read_bandwidth(forward, sampler), *rates)
-    return {"bandwidth": bandwidth, "flops": None, "width": len(spans), "kernels": kernels}
+    return {"bandwidth": bandwidth, "flops": None, "width": len(spans), "kernels": list(kernels.values())}
 
 
 def log_step(forward: Forward, spans: Sequence[Span]) -> None:
-    kernels = sorted(_time_kernels(forward, spans, runs=1), key=lambda each: -each["microseconds"])
-    lines = ["{label:<24}{kernel:<26}{calls:>5} calls{microseconds:>11.1f} us".format_map(each) for each in kernels]
-    tokens, total = sum(len(span.tokens) for span in spans), sum(each["microseconds"] for each in kernels)
-    log.warning("A step of %d tokens took %.1f us:\n%s", tokens, total, "\n".join(lines))
+    """In llama.cpp's format, and like it straight to stderr, since scripts parse these lines."""
+    timed = sorted(_time_launches(forward, spans, runs=1), key=lambda entry: _upstream_label(entry[0]))
+    lines = ["-" * 16, "Vulkan Timings:"]
+    for label, entries in groupby(timed, key=lambda entry: _upstream_label(entry[0])):
+        launches, seconds = zip(*entries, strict=True)
+        total, flops = sum(seconds) * 1e6, sum(launch.flops for launch in launches)
+        rate = f" ({flops / total / 1e3:g} GFLOPS/s)" if flops and total else ""
+        lines.append(f"{label}: {len(launches)} x {total / len(launches):g} us = {total:g} us{rate}")
+    print(*lines, f"Total time: {sum(seconds for _, seconds in timed) * 1e6:g} us.", sep="\n", file=sys.stderr)
 
 
-def _time_kernels(forward: Forward, spans: Sequence[Span], runs: int) -> list[dict[str, Any]]:
+def _upstream_label(launch: Launch) -> str:
+    op = launch.variant.op
+    if not isinstance(op, MatMul):
+        return {"flash_attn": "FLASH_ATTN_EXT", "norm": "RMS_NORM", "embed": "GET_ROWS"}.get(op.name, op.name.upper())
+    type = op.type.replace("_k", "_K")
+    kind = "MUL_MAT" + "_ID" * isinstance(op, ExpertMatMul) + "_VEC" * (op.n <= 8)
+    return f"{kind} {type} m={launch.arguments['rows']} n={op.n} k={op.k}"
+
+
+def _cache_bytes(launch: Launch, spans: Sequence[Span]) -> int:
+    if not isinstance(launch.variant.op, Attention):
+        return 0
+    constants = launch.variant.constants
+    keys = sum(min(span.position + 1, constants["window"] or span.position + 1) for span in spans)
+    bits = constants["kv_heads"] * constants["head_size"] * (constants["key_bits"] + constants["value_bits"])
+    return int(keys * bits // 8)
+
+
+def _time_launches(forward: Forward, spans: Sequence[Span], runs: int) -> list[tuple[Launch, float]]:
     """Reruns a step of this shape, with its writes sent to the scratch page and no recurrent state saved."""
     harmless = []
     for span in spans:
@@ -38,14 +68,7 @@ def _time_kernels(forward: Forward, spans: Sequence[Span], runs: int) -> list[di
     forward.prepare(harmless, dispatcher.transfer)
     dispatcher.transfer.run()
     launches = [launch for trace in forward.traces_for(harmless) for launch in trace.launches]
-    kernels: dict[tuple[str, ...], dict[str, Any]] = {}
-    for launch, seconds in zip(launches, dispatcher.time([[each] for each in launches], runs).tolist(), strict=True):
-        name, rules = launch.variant.kernel.name, launch.variant.plan.rules
-        names = {"label": launch.label or name, "kernel": name, "rules": rules}
-        totals = kernels.setdefault((launch.label, name, *rules), names)
-        figures = {"calls": 1, "microseconds": seconds * 1e6, "bytes": launch.bytes, "flops": launch.flops}
-        totals |= {key: totals.get(key, 0) + value for key, value in figures.items()}
-    return list(kernels.values())
+    return list(zip(launches, dispatcher.time([[each] for each in launches], runs).tolist(), strict=True))
 
 
 def _read_bandwidth(forward: Forward, sampler: Sampler) -> float:

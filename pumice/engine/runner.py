@@ -39,6 +39,7 @@ class Runner:
         """It samples no token past `vocabulary`."""
         self.forward, self.vocabulary = forward, min(vocabulary, forward.model.config.vocabulary)
         dispatcher, rows = forward.dispatcher, forward.limits.logit_rows
+        self._always_apart = bool(dispatcher.switches.max_nodes_per_submit)
         logits = Logits(forward.logits, rows, forward.logit_stride, self.vocabulary, forward.last_sampled)
         self._flights = [
             Flight(
@@ -71,7 +72,7 @@ class Runner:
             self.forward.copy_page(flight.transfer, source, target, twins=True)
         commands = self.forward.prepare(spans, flight.transfer) if spans else []
         sampling = [] if rows is None else flight.sampler.prepare(rows)
-        flight.transfer.submit([*commands, *sampling], apart=long)
+        flight.transfer.submit([*commands, *sampling], apart=long or self._always_apart)
         flight.submitted_at = time.perf_counter()
         return flight
 

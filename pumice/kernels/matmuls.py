@@ -109,7 +109,7 @@ def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants)
     return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2 + codebook_bytes(op.type))
 
 
-_MATVEC = {"workgroup": 128, "tile_rows": 16, "tile_columns": 8, "ahead": 2, "reduction": "subgroup"}
+_MATVEC: Constants = {"workgroup": 128, "tile_rows": 16, "tile_columns": 8, "ahead": 2, "reduction": "subgroup"}
 FRAGMENT_NEEDS = ("fp16", "matrix_shapes", "fragment_order")
 
 MATMULS = (

@@ -102,7 +102,9 @@ def _adds_bos(tokenizer: Config) -> bool:
 def _special_ids(tokens: list[str], settings: Config, config: Config, generation: Config) -> dict[str, Any]:
     def listed(source: Config, role: str) -> list[int]:
         value = source.get(f"{role}_token_id")
-        return [i for i in (value if isinstance(value, list) else [value]) if i in range(len(tokens))]
+        return [
+            i for i in (value if isinstance(value, list) else [value]) if isinstance(i, int) and 0 <= i < len(tokens)
+        ]
 
     def ids_for(role: str) -> list[int]:
         token = settings.get(f"{role}_token")

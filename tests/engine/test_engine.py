@@ -265,12 +265,15 @@ def test_bad_requests(engine, request_, cause):
     assert answer.last.finish == "error" and answer.last.bad_request and cause in answer.last.error
 
 
-def test_timing_kernels_disturbs_no_stream(engine, caplog, monkeypatch):
+def test_timing_kernels_disturbs_no_stream(engine, capsys, monkeypatch):
     times, request = [], ask(60, max_tokens=8)
     (plain,) = run(engine, request)
     monkeypatch.setattr(engine.dispatcher, "switches", replace(engine.dispatcher.switches, perf_logger=True))
     assert_same(*run(engine, request, between=lambda: times.append(engine.kernel_times())), plain)
-    assert "A step of 60 tokens" in caplog.text and times[-1]["bandwidth"] > 0
+    logged = capsys.readouterr().err
+    assert logged.startswith("----------------\nVulkan Timings:\n") and re.search(r"\nTotal time: \S+ us\.\n$", logged)
+    assert re.search(r"\nMUL_MAT f16 m=512 n=64 k=256: 2 x \S+ us = \S+ us \(\S+ GFLOPS/s\)\n", logged)
+    assert times[-1]["bandwidth"] > 0
     head = next(each for each in times[-1]["kernels"] if each["label"] == "head")
     assert head["microseconds"] > 0 and head["bytes"] > 0 and head["rules"]
 

@@ -69,8 +69,8 @@ def check_attention(dispatcher: "Dispatcher", launch: Launch) -> float:
 
         expected = []
         for sequence, own in zip(sequences, places, strict=True):
-            own_columns = slice(sequence.first_column, sequence.first_column + sequence.count)
-            behind = sequence.position + np.arange(sequence.count)[:, None] - np.arange(len(own))
+            own_columns = slice(sequence.first_column, sequence.first_column + sequence.tokens)
+            behind = sequence.position + np.arange(sequence.tokens)[:, None] - np.arange(len(own))
             causal = np.where((behind >= 0) & (behind < (window or longest)), 0, -np.inf)
             added = mask[own_columns, : len(own)] if masked else causal
             scaled = queries[own_columns].astype(np.float64) * heads.scale

@@ -97,7 +97,7 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
 
         def run(splits: int) -> None:
             for segment in matrix.segments:
-                own = {
+                own: dict[str, Argument] = {
                     "weights": segment.buffer,
                     "rows": segment.rows,
                     "first_row": segment.first_row,
