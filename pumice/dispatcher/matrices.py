@@ -153,6 +153,14 @@ class WeightLayout:
 
 
 def tile_bytes(rows: Rows) -> int:
-    if rows.type not in FORMATS:
-        raise PumiceError(f"weights of type {rows.type.upper()} are not supported")
-    return tile_layout(rows.type, rows.depth)["tile_bytes"]
+    return tile_layout(_supported(rows.type), rows.depth)["tile_bytes"]
+
+
+def row_bytes(rows: Rows) -> int:
+    return FORMATS[_supported(rows.type)].row_bytes(rows.depth)
+
+
+def _supported(type: str) -> str:
+    if type not in FORMATS:
+        raise PumiceError(f"weights of type {type.upper()} are not supported")
+    return type

@@ -10,7 +10,7 @@ from pumice.dispatcher.elementwise import output_gate
 from pumice.dispatcher.matrices import Matrix, Rows
 from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.gpu.memory import Buffer
-from pumice.kernels.formats import STEP_COLUMNS
+from pumice.models.head_padding import pad_columns, pad_rows, pad_values, runnable_size
 from pumice.models.model import Model
 from pumice.models.reader import Reader
 from pumice.models.rope import Rope
@@ -66,7 +66,7 @@ def load_heads(reader: Reader, layer: str = "blk.0", suffix: str = "") -> Heads:
     kv = reader.layer_count("attention.head_count_kv", layer, queries)
     size = reader.count(f"attention.key_length{suffix}", reader.count("embedding_length") // max(queries, 1))
     reader.expect(f"attention.value_length{suffix}", size)
-    if not queries * kv * size or queries % kv or size % 32 or queries * size % STEP_COLUMNS:
+    if not queries * kv * size or queries % kv or size % 2:
         raise reader.fault(f"attention with {queries} query heads and {kv} KV heads of size {size} is not supported")
     return Heads(size, queries, kv, scale=size**-0.5)
 
@@ -90,16 +90,25 @@ def load_attention(
         biases: list[NDArray[np.float32]] = []
     else:
         rows, biases = _load_projections(reader, layer, counts, width, stage)
+    size, padded = heads.size, runnable_size(heads)
     bias = head_norm = None
     if biases:
-        bias = np.concatenate([_paired(each, rope) for each in biases[:2]] + biases[2:])
+        bias = pad_values(np.concatenate([_paired(each, rope) for each in biases[:2]] + biases[2:]), size, padded)
     if reader.has(f"{layer}.attn_q_norm.weight"):
         parts = "qq" if stage.queries_only else "qk"
         weights = [_paired(reader.floats(f"{layer}.attn_{part}_norm.weight", heads.size), rope) for part in parts]
-        head_norm = Norm(layout.vector(np.concatenate(weights)), reader.epsilon)
+        share = size / padded  # by which the zeros lower a head's mean square
+        scaled = pad_values(np.concatenate(weights) * share**0.5, size, padded)
+        head_norm = Norm(layout.vector(scaled), reader.epsilon * share)
     elif stage.values_normed:
         raise reader.fault(f"the tensor {layer}.attn_q_norm.weight is missing")
-    output = reader.rows(f"{layer}.attn_output", width, counts["q"])
+    output = pad_columns(reader.rows(f"{layer}.attn_output", width, counts["q"]), size, padded)
+    if padded != size:
+        if stage.values_normed:
+            raise reader.fault(f"normalised values in {heads.queries} heads of size {size} are not supported")
+        rows, heads = [pad_rows(each, size, padded) for each in rows], replace(heads, size=padded)
+        earlier = (each for each in model.ropes if each.table is rope.table and each.head_size == padded)
+        rope = next(earlier, replace(rope, head_size=padded))  # its table already ends in zeros
     if shared_cache is None:
         model.caches.append(heads)
     if rope not in model.ropes:

@@ -143,6 +143,7 @@ GEMMA4 = {
 }
 GPT_OSS = {"num_local_experts": 8, "num_experts_per_tok": 4, "intermediate_size": 96, "sliding_window": WINDOW}
 GPT_OSS_YARN = {"factor": 4.0, "original_max_position_embeddings": 128, "truncate": False}
+ODD = {"vocab_size": 301, "hidden_size": 96, "intermediate_size": 200}
 CASES = {
     "qwen3moe": Case(
         "qwen3_moe",
@@ -174,6 +175,9 @@ CASES = {
     "llama": Case("llama", rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)),
     "qwen2": Case("qwen2", rope("yarn", factor=4.0, original_max_position_embeddings=128)),
     "qwen3": Case("qwen3", {"tie_word_embeddings": True}),
+    # No size is a multiple of a tile, and the heads are padded.
+    "odd-llama": Case("llama", ODD | {"head_dim": 16, "num_attention_heads": 6, "tie_word_embeddings": True}),
+    "odd-qwen3": Case("qwen3", ODD | {"head_dim": 48, "num_attention_heads": 6, "attention_bias": True}),
     "qwen3-nextn": Case("qwen3", convert=with_nextn_block, unlike_llama_cpp="its qwen3 has no nextn blocks"),
     "qwen35": Case("qwen3_5_text", QWEN35, long_memory),
     "qwen35moe": Case(
