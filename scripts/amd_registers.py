@@ -76,7 +76,7 @@ def main() -> int:
     # The driver reads its family once, so each needs a process.
     runs = [
         subprocess.run(
-            [sys.executable, *sys.argv, "--only", profile],
+            [sys.executable, sys.argv[0], "--only", profile, *sys.argv[1:]],
             env={**os.environ, "RADV_FORCE_FAMILY": FAMILIES[profile], "MESA_SHADER_CACHE_DISABLE": "true"},
             check=False,
         )

@@ -33,7 +33,7 @@ from pumice.models.forward import plan_model
 from pumice.models.tracing import recorded_widths
 
 # Between them these have every epilogue, biases, norms on the heads and two head sizes. Each takes one type of cache.
-SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny-qwen3moe", "tiny")
+SAMPLE_MODELS = ("tiny-qwen2", "tiny-qwen3", "tiny-qwen3moe", "tiny", "tiny-qwen35", "tiny-deepseek2")
 SAMPLE_WIDTHS = (1, 5, 96)
 SAMPLE_ROW = 512
 

@@ -37,7 +37,11 @@ def _fit_scalar(device: DeviceFacts, op: Attention, constants: Constants) -> int
     # Wide heads leave threads and shared memory for fewer rows.
     rows = constants["block_rows"] = min(constants["block_rows"], constants["workgroup"] // threads_per_quad * 4)
     parts = constants["workgroup"] // (threads_per_quad * rows // 4)
-    return _parts_bytes(op, constants, parts) + int(rows * (op.head_size + constants["block_keys"]) * 4)
+    needed = _parts_bytes(op, constants, parts) + int(rows * (op.head_size + constants["block_keys"]) * 4)
+    if needed > device.shared_memory and constants["workgroup"] >= max(2 * threads_per_quad, 64):
+        constants["workgroup"] //= 2
+        return _fit_scalar(device, op, constants)
+    return needed
 
 
 def _subgroups(op: Attention, constants: Constants) -> int:

@@ -9,11 +9,14 @@ import pytest
 import pumice
 from pumice.bench.shapes import SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
+from pumice.cli.kernel_options import step_launches
 from pumice.dispatcher.checks.trial import BYTES
+from pumice.dispatcher.launch import Planner
 from pumice.engine.engine import Engine
 from pumice.engine.protocol import GREEDY, EngineSettings, Request
 from pumice.engine.sizing import state_pool
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
+from pumice.heuristics import load_overrides, load_profile
 from pumice.models import tracing
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.forward import page_bytes, plan_model
@@ -114,3 +117,12 @@ def test_settings_that_would_change_the_result_are_refused_by_name(shape, keys, 
 
 def test_a_file_may_list_its_recurrent_layers():
     assert len(planned("tiny-qwen35", **{"attention.recurrent_layers": [True, True, True, False, False]}).states) == 3
+
+
+@pytest.mark.parametrize("profile", ["m2-ultra", "rx-470", "arc-b580", "rtx-4070"])
+@pytest.mark.parametrize("shape", ["qwen35moe-35b", "deepseek2-30b"])
+def test_real_sizes_have_kernels_within_32_kb_of_shared_memory(shape, profile):
+    facts, model = replace(load_profile(profile), shared_memory=32768), planned(shape)
+    for width in (1, 512):
+        launches = step_launches(model, Planner(facts, load_overrides(facts)), width, "f16")
+        assert any(launch.label in ("delta_rule", "latent_stage") for launch in launches)

@@ -68,7 +68,7 @@ rules:
   - id: attention-wide-heads-decode
     when: {kernel: attention_fragments_wide, n: 1}
     set: {block_rows: 8, block_keys: 32}
-    evidence: {reasoned: "one workgroup merges a block's splits, so small blocks finish sooner"}
+    evidence: {measured: "H100, driver 580, 20 heads of 576 at depth 4,000: 29 us, against 38 with 16 rows and 62 with 32"}
 
   - id: attention-decode-key-per-thread
     when: {kernel: attention_scalar, n: 1, group: ..4}
