@@ -87,8 +87,8 @@ def _model_rows(bench: Bench, series: list[list[Any]]) -> Iterator[Row]:
     for works in series:
         first = works[0].ops[0]
         product = isinstance(works[0], ProductWork)
-        shape = f"{first.m}x{first.k}" if product else f"head {first.head_size}"
-        # Attention is timed on other contexts when decoding than for a prompt, so width 1 stands apart.
+        shape = f"{first.m}x{first.k}" if first.name == "mul_mat" else f"head {first.head_size}"
+        # Attention and experts are timed on other work at width 1, so it stands apart.
         notes = cliffs({work.ops[0].n: seconds[work] for work in works if product or work.ops[0].n > 1})
         for work in works:
             named = {"op": work.label, "type": "+".join(dict.fromkeys(op.type for op in work.ops)), "shape": shape}

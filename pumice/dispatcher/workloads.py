@@ -10,6 +10,7 @@ import numpy as np
 from pumice.dispatcher.attention import Cache, Heads, WorkList, attention_launch, attention_variant
 from pumice.dispatcher.attention_work import Queries, WorkPlan
 from pumice.dispatcher.dispatcher import Dispatcher
+from pumice.dispatcher.expert_work import ExpertWork
 from pumice.dispatcher.launch import Launch, Planner
 from pumice.dispatcher.matmul import EPILOGUES, FORMS, Epilogue, Inputs, Product, input_bytes
 from pumice.dispatcher.matrices import Matrix, Segment
@@ -20,7 +21,7 @@ from pumice.gpu.memory import ALIGNMENT, MIB, Buffer
 from pumice.kernels.copies import ELEMENT_BYTES, StridedCopy
 from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS, tile_layout
 from pumice.kernels.kernel import ceil_div, round_up
-from pumice.kernels.ops import PAGE_TOKENS, Attention, MatMul
+from pumice.kernels.ops import PAGE_TOKENS, Attention, ExpertMatMul, MatMul
 
 POOL_BYTES = 384 * MIB  # several times the largest GPU cache
 SOFTWARE_POOL_BYTES = 32 * MIB
@@ -189,7 +190,7 @@ class CopyWork:
         return [copy_launch(planner, self.copy, bench.resident(size), bench.scratch.get("outputs", size))]
 
 
-ModelWork = ProductWork | AttentionWork
+ModelWork = ProductWork | ExpertWork | AttentionWork
 Workload = ModelWork | CopyWork
 
 
@@ -208,7 +209,9 @@ def workloads_of(launches: Iterable[Launch]) -> Counter[ModelWork]:
         op = launch.variant.op
         if isinstance(op, Attention):
             found[AttentionWork((op,), launch.variant.constants["kv_heads"])] += 1
-        elif type(op) is MatMul:
+        elif isinstance(op, ExpertMatMul):
+            found[ExpertWork((op,), launch.label)] += 1
+        elif isinstance(op, MatMul):
             segments += [] if launch.arguments.get("first_column") else [(op, launch.arguments["rows"])]
             if not launch.overlaps:
                 ops, rows = zip(*segments, strict=True)

@@ -13,6 +13,7 @@ from pumice.engine.engine import Engine
 from pumice.engine.protocol import EngineSettings, Request, Sampling
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
 from pumice.gpu.adapters import Adapter
+from pumice.models import tracing
 from pumice.models.forward import plan_model
 
 GIB = 1 << 30
@@ -60,6 +61,7 @@ def answer(path, **options):
 def test_the_answer_is_the_same_from_host_memory(make_model, monkeypatch, caplog):
     path, needs = make_model("tiny-qwen3moe", "Q4_0"), []
     place = loading._place
+    monkeypatch.setattr(tracing, "PADDING", ((1, 1), (32, 32)))  # fewer widths, whose pipelines take most of the time
     monkeypatch.setattr(loading, "_place", lambda *given: needs.append(given) or place(*given))
     expected, in_host = answer(path)
     assert in_host == 0

@@ -84,8 +84,7 @@ def tokens(count):
 @pytest.mark.parametrize(
     ("kernel", "count", "allowed"),
     [
-        ("matvec_float", 1, 1e-4),
-        ("matvec_int_dot", 5, 3e-2),
+        ("matvec_int_dot", 1, 3e-2),
         ("matvec_fragments", 3, 4e-3),
         ("matmul_fragments", 21, 4e-3),
         ("matmul_int_dot", 21, 3e-2),

@@ -35,7 +35,7 @@ def test_gate_up_and_down(using, kernel):
 
 @pytest.mark.parametrize(
     ("kernel", "form", "columns"),
-    [("matvec_int_dot", "q8", 5), ("matvec_fragments", "f16", 1), ("matvec_float", "f32", 8)],
+    [("matvec_int_dot", "q8", 5), ("matvec_fragments", "f16", 1)],
 )
 def test_deferred_norm(using, kernel, form, columns):
     dispatcher = using(kernel, workgroup=32, tile_rows=32, tile_columns=columns)
@@ -49,6 +49,11 @@ def test_lone_picks_choose_and_merge_by_themselves(using, kernel):
     gate_up, down = (ExpertMatMul("q8_0", 512, 1, 192, *rest) for rest in (("gated", 200), ("residual", 200, 3)))
     assert error(dispatcher, kernel, gate_up, picks_per_input=4, used=3, ranked_experts=200, activation=0, **form) <= 1
     assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, starts_norm=True, **form) <= 1
+
+
+def test_a_gate_that_is_left_unfused(using):
+    op, store = ExpertMatMul("q4_0", 512, 2, 64, "gated", 4), EPILOGUES.index("store")
+    assert error(using("matmul_direct", tile_columns=2), "matmul_direct", op, picks_per_input=2, epilogue=store) <= 1
 
 
 def test_long_stages_gather_their_inputs(using):

@@ -46,7 +46,7 @@ def vector(name, size, mean=1.0):
         ("tiny", {"tensors": [vector("rope_freqs.weight", 32, mean=-1.0)]}, "positive"),
         ("gemma3-4b", {"keys": {"attn_logit_softcapping": 50.0}}, "attn_logit_softcapping"),
         ("gemma3-4b", {"without": ["blk.3.attn_v.weight"]}, "blk.3.attn_v"),
-        ("gemma4-31b", {"keys": {"expert_count": 128}}, "expert_count"),
+        ("gemma4-31b", {"keys": {"expert_count": 128}}, "expert_used_count"),
         ("gemma4-31b", {"keys": {"attention.shared_kv_layers": 58}}, "no earlier layer"),
     ],
 )

@@ -9,8 +9,9 @@
 const uint OWN_ROWS = 2 * TILES_PER_OUTPUT;
 
 vec2 sums[TILES_PER_OUTPUT * TILE_COLUMNS];
+uint first_tile;
 
-uint own_tile(uint tile) { return THREAD / 8 * TILES_PER_OUTPUT + tile; }
+uint own_tile(uint tile) { return first_tile + THREAD / 8 * TILES_PER_OUTPUT + tile; }
 
 void multiply_cells(uint step, uint group) {
     const uint lane = THREAD % 8 * 4 + group;
@@ -29,9 +30,7 @@ void multiply_cells(uint step, uint group) {
     }
 }
 
-void main() {
-    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
-    begin_weights(weights);
+void multiply_tiles() {
     UNROLL(i, TILES_PER_OUTPUT * TILE_COLUMNS) sums[i] = vec2(0);
     const uvec2 steps = split_steps(STEPS, 1);
     [[dont_unroll]] for (uint at = steps.x * 4; at < steps.y * 4; at++) multiply_cells(at / 4, at % 4);
@@ -43,4 +42,11 @@ void main() {
     [[dont_unroll]] for (uint column = 0; column < TILE_COLUMNS; column++) {
         emit_tile_pair(row, column, sums[column] * gains, sums[up_tile * TILE_COLUMNS + column] * up_gains, tile_extras(row, column));
     }
+}
+
+void main() {
+    if (!find_expert(gl_WorkGroupID.x * TILE_COLUMNS)) return;
+    begin_weights(weights);
+    // Twice if the tile was sized for a gated epilogue that is left to another dispatch.
+    for (first_tile = 0; first_tile < TILE_ROWS / 16; first_tile += WORKGROUP / 8 * TILES_PER_OUTPUT) multiply_tiles();
 }

@@ -81,8 +81,9 @@ class DenseAndExperts:
 
 
 def build(reader: Reader) -> Model:
-    for key in ("expert_count", "expert_used_count", "expert_feed_forward_length"):
-        reader.layer_count(key, "blk.0", 0)  # a layer has experts if it has a router
+    has_experts = reader.count("expert_count", 0)
+    for key in () if has_experts else ("expert_used_count", "expert_feed_forward_length"):
+        reader.expect(key, 0)
     model = gemma3.begin(reader)
     ropes = [
         load(reader, reader.count(f"attention.key_length{suffix}"), split_halves=True)
@@ -104,7 +105,7 @@ def build(reader: Reader) -> Model:
         attention, feed_forward = gemma3.load_layer(reader, model, layer, attention)
         model.blocks.append(attention)
         last: FeedForward | DenseAndExperts | LayerInput = feed_forward
-        if reader.has(f"{layer}.ffn_gate_inp.weight"):
+        if has_experts:
             last = _add_experts(reader, model, layer, feed_forward)
         if embeddings:
             model.blocks.append(last)
