@@ -130,6 +130,7 @@ class GenerationFields(Fields):
         "min_keep": (0, 1),
         "post_sampling_probs": (False,),
         "grammar_lazy": (False,),
+        "preserved_tokens": ([],),
         "lora": ([],),
         "image_data": ([],),
         "reasoning_budget_message": ("",),

@@ -170,14 +170,14 @@ class Chat:
 
         choice = request.tool_choice or "auto"
         if isinstance(choice, Mapping):
-            named = choice.get("function", choice)
-            name = named.get("name") if isinstance(named, Mapping) else None
-            if not isinstance(name, str) or name not in parameters:
-                raise PumiceError(f"tool_choice names {name!r:.80}, which is not among the tools")
-            return tools, {name: parameters[name]}, True
+            allowed = choice.get("allowed_tools", {"mode": "required", "tools": [choice]})
+            choice, names = allowed["mode"], [tool.get("function", tool).get("name") for tool in allowed["tools"]]
+            if unknown := [name for name in names if name not in parameters]:
+                raise PumiceError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools")
+            parameters = {name: parameters[name] for name in names}
         if choice not in ("auto", "none", "required"):
             raise PumiceError("tool_choice must be auto, none, required or a named function")
-        if choice == "required" and not tools:
+        if choice == "required" and not parameters:
             raise PumiceError("tool_choice is required, but there are no tools")
         return ([], {}, False) if choice == "none" else (tools, parameters, choice == "required")
 

@@ -175,6 +175,14 @@ def test_a_grammar_binds_its_request_alone(engine, tokenizer):
     assert bad.last.bad_request and "grammar" in bad.last.error
 
 
+def test_requests_allocate_nothing_on_the_device(drafting, tokenizer, monkeypatch):
+    monkeypatch.setattr(type(drafting.dispatcher.gpu.memory), "allocate", None)
+    steered = replace(SEEDED, repeat_penalty=1.1, repeat_last_n=-1, dry_multiplier=1.0, logit_bias=((3, 1.0),))
+    requests = [ask(150, 1, steered), ask(70, 2, prompt_logprobs=True, logprobs=20), ask(90, 3, cache_prompt=True)]
+    requests += [ask(90, 3, cache_prompt=True), ask(5, grammar=gbnf_grammar("root ::= [a-c]{40}", tokenizer))]
+    assert [answer.last.finish for answer in run(drafting, *requests)] == ["length"] * 5
+
+
 def test_a_quiet_engine_prepares_for_grammars(engine, monkeypatch):
     link = SimpleNamespace(inbox=queue.SimpleQueue(), unsent=b"")
     monkeypatch.setattr(process, "QUIET_SECONDS", 0.0)

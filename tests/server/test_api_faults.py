@@ -173,6 +173,25 @@ def test_built_in_tools_are_left_out_beside_the_client_s_own(api, path, built_in
     assert "shell" in api.prompt and "web_search" not in api.prompt
 
 
+@pytest.mark.parametrize("path", [CHAT, RESPONSES])
+def test_tool_choice_may_allow_some_of_the_tools(api, path):
+    def tools(*names):
+        return [{"type": "function"} | ({"function": {"name": n}} if path == CHAT else {"name": n}) for n in names]
+
+    allowed = {"mode": "required", "tools": tools("red", "blue")}
+    choice = {"type": "allowed_tools"} | ({"allowed_tools": allowed} if path == CHAT else allowed)
+    api.post(path, **GOOD[path], tools=tools("red", "green", "blue"), tool_choice=choice)
+    assert [name in api.request.grammar for name in ("red", "green", "blue")] == [True, False, True]
+    assert "green" in api.prompt, "the prompt stays the same, and so stays cached"
+    assert api.http.post(path, json=GOOD[path] | {"tools": tools("red"), "tool_choice": choice}).status_code == 400
+
+
+def test_continue_final_message_leaves_it_open(api):
+    messages = [*HI, {"role": "assistant", "content": "Hel"}]
+    api.post(CHAT, messages=messages, add_generation_prompt=False, continue_final_message=True)
+    assert api.prompt.endswith("assistant\nHel")
+
+
 def test_too_large_a_body(api):
     with api.open(TEXT) as connection:
         connection.recv(4096)

@@ -11,6 +11,7 @@ from pumice.server.dialects.conversation import (
     Name,
     Text,
     ToolType,
+    allowed_choice,
     chat_message,
     effort_kwargs,
     function_call,
@@ -65,14 +66,31 @@ class Tool(Fields):
     type: ToolType = "function"
     function: Function
 
+    def translated(self) -> JSON:
+        """As a tool_choice."""
+        return named_choice(self.function.name)
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[Tool]
+
+
+class AllowedChoice(Fields):
+    allowed_tools: AllowedTools
+
+    def translated(self) -> JSON:
+        return allowed_choice(self.allowed_tools.mode, (tool.function.name for tool in self.allowed_tools.tools))
+
 
 class ChatBody(ConversationFields, ChoiceFields):
     messages: History[Message]
     tools: Limited[Items[Tool]] = []
-    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
     add_generation_prompt: bool = True
+    continue_final_message: bool = False  # vLLM's clients send it with the above turned off
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     n_probs: Alternatives = 0
@@ -85,6 +103,7 @@ class ChatBody(ConversationFields, ChoiceFields):
         "audio": (),
         "web_search_options": (),
         "echo": (False,),
+        "parse_tool_calls": (True,),
     }
 
     def conversation(self) -> ChatRequest:
@@ -92,10 +111,10 @@ class ChatBody(ConversationFields, ChoiceFields):
         return ChatRequest(
             messages=[message.as_dict() for message in self.messages],
             tools=[tool.function.as_tool() for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else named_choice(choice.function.name),
+            tool_choice=choice if isinstance(choice, str) else choice.translated(),
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=effort_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
-            add_generation_prompt=self.add_generation_prompt,
+            add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
         )
 
     def job(self, service: Service) -> Job:

@@ -1,7 +1,9 @@
 """What the three chat dialects share. Each rewrites its history as OpenAI chat messages."""
 
+import logging
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Annotated, ClassVar, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -12,6 +14,8 @@ from pumice.server.fields import GenerationFields
 from pumice.server.limits import MAX_MESSAGES
 from pumice.server.service import Service
 from pumice.text.chat import ChatPrompt, ChatRequest
+
+log = logging.getLogger(__name__)
 
 TEXT_PARTS = ("text", "input_text", "output_text", "reasoning_text", "summary_text", "refusal")
 
@@ -34,9 +38,16 @@ def without_built_in_tools(function_type: str) -> BeforeValidator:
         kinds = [(tool.get("type") if isinstance(tool, dict) else None) or function_type for tool in tools]
         if tools and function_type not in kinds:
             raise ValueError(f"{kinds[0]!r:.40} is not supported: {FUNCTIONS_ONLY}")
+        for kind in {f"{kind!r:.40}" for kind in kinds if kind != function_type}:
+            note_left_out(kind)
         return [tool for tool, kind in zip(tools, kinds, strict=True) if kind == function_type]
 
     return BeforeValidator(keep_functions)
+
+
+@lru_cache(maxsize=64)
+def note_left_out(kind: str) -> None:
+    log.warning("tools of type %s are not shown to the model: %s", kind, FUNCTIONS_ONLY)
 
 
 FUNCTIONS_ONLY = "tools must be functions that the client runs"
@@ -88,6 +99,10 @@ def chat_message(role: str, content: str | None, **optional: object) -> JSON:
 
 def named_choice(name: str) -> JSON:
     return {"type": "function", "function": {"name": name}}
+
+
+def allowed_choice(mode: str, names: Iterable[str]) -> JSON:
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named_choice(name) for name in names]}}
 
 
 def effort_kwargs(effort: str | None) -> JSON:

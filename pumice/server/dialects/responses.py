@@ -13,6 +13,7 @@ from pumice.server.dialects.conversation import (
     History,
     Text,
     ToolType,
+    allowed_choice,
     chat_message,
     effort_kwargs,
     function_call,
@@ -55,6 +56,19 @@ class InputItem(Fields):
 class FunctionTool(Function):
     type: ToolType = "function"
 
+    def translated(self) -> JSON:
+        """As a tool_choice."""
+        return named_choice(self.name)
+
+
+class AllowedChoice(Fields):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[FunctionTool]
+
+    def translated(self) -> JSON:
+        return allowed_choice(self.mode, (tool.name for tool in self.tools))
+
 
 class TextOptions(Fields):
     format: ResponseFormat | None = None
@@ -69,7 +83,7 @@ class ResponsesBody(ConversationFields):
     instructions: str = ""
     max_output_tokens: TokenLimit | None = None
     tools: Annotated[Limited[Items[FunctionTool]], without_built_in_tools("function")] = []
-    tool_choice: Literal["auto", "none", "required"] | FunctionTool = "auto"
+    tool_choice: Literal["auto", "none", "required"] | FunctionTool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
@@ -104,7 +118,7 @@ class ResponsesBody(ConversationFields):
         return ChatRequest(
             messages=[*messages, *as_messages(items)],
             tools=[tool.as_tool() for tool in self.tools],
-            tool_choice=choice if isinstance(choice, str) else named_choice(choice.name),
+            tool_choice=choice if isinstance(choice, str) else choice.translated(),
             parallel_tool_calls=self.parallel_tool_calls,
             template_kwargs=effort_kwargs(effort) | self.chat_template_kwargs,
         )
