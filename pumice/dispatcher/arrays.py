@@ -218,12 +218,12 @@ def _weight_rows(weights: Array, type: str | None, depth: int) -> Rows:
 
 
 def _quantise(weights: Array, type: str) -> Array:
-    import gguf  # slow to import
+    from gguf import GGMLQuantizationType as Type  # slow to import
+
+    from pumice.kernels.quantising import quantise
 
     try:
-        return np.asarray(
-            gguf.quants.quantize(weights.astype(np.float32), gguf.GGMLQuantizationType(FORMATS[type].gguf_type))
-        )
+        return quantise(weights.astype(np.float32), Type(FORMATS[type].gguf_type))
     except NotImplementedError:
         raise PumiceError(f"pumice cannot quantise to {type}; pass the weights as rows of GGUF bytes") from None
 

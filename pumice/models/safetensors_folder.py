@@ -16,6 +16,7 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import SafetensorError, safe_open
 
 from pumice.errors import PumiceError
+from pumice.kernels.quantising import quantise
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 from pumice.models.files import check_model_file, read_file_into, read_json
 from pumice.models.hf_config import Family, family_of, hyperparameters, text_config
@@ -23,19 +24,20 @@ from pumice.models.hf_experts import with_usual_experts
 from pumice.models.hf_rope import rope_settings, rope_tensors
 from pumice.models.hf_vocabulary import text_metadata
 
-QUANTISE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
+QUANTISE_TYPES = ("F32", "F16", "BF16", "Q8_0", "Q6_K", "Q5_1", "Q5_0", "Q4_K_M", "Q4_K", "Q4_1", "Q4_0")
 
 _EXPERT = re.compile(r"(?<=\.experts)\.(\d+)")
 _MIXTRAL_EXPERTS = re.compile(r"model\.(layers\.\d+)\.block_sparse_moe\.experts")  # the name map lacks this spelling
 _NOT_TEXT = re.compile(r"(model\.)?(visual|(vision|audio)_tower|multi_modal_projector|embed_(vision|audio)|mtp)\.")
 _SUFFIXES = (".weight", ".bias", ".scale")
+_SHORTER_BLOCKS = {Type.Q4_K: Type.Q5_0, Type.Q6_K: Type.Q8_0}  # for rows that are not whole blocks of 256
 _SLICE_VALUES = 1 << 18  # converted at a time: small enough to stay in cache
 
 
 def quantise_type(name: str | None) -> Type | None:
     if name and name.upper() not in QUANTISE_TYPES:
         raise PumiceError(f"cannot quantise to {name} on load; use one of {', '.join(QUANTISE_TYPES)}, or a GGUF file")
-    return Type[name.upper()] if name else None
+    return Type[name.upper().removesuffix("_M")] if name else None
 
 
 def open_folder(folder: Path, quantise: str | None) -> Checkpoint:
@@ -137,7 +139,7 @@ def _read_stack(parts: list[StoredTensor], view: memoryview, offset: int) -> Non
 
 
 def _converted(source: StoredTensor, family: Family, sizes: dict[str, Any], target: Type | None) -> StoredTensor:
-    kind = _type_for(source, target)
+    kind = _type_for(source, target, sizes["block_count"])
     is_interleaved = family.interleaves_qk and re.search(r"\.attn_[qk]\.", source.name) is not None
     offset = family.norm_offset if re.search(r"(?<!ssm_)norm\.weight$", source.name) else 0.0
     if kind == source.type and not is_interleaved and not offset:
@@ -148,14 +150,27 @@ def _converted(source: StoredTensor, family: Family, sizes: dict[str, Any], targ
     return StoredTensor(source.name, source.shape, kind, _Conversion(source, kind, head_size, offset).read_into)
 
 
-def _type_for(source: StoredTensor, target: Type | None) -> Type:
+def _type_for(source: StoredTensor, target: Type | None, layers: int) -> Type:
     if len(source.shape) == 1 or re.search(r"ffn_gate_inp|ssm_conv1d|\.bias$", source.name):
         return Type.F32
+    if target == Type.Q4_K and _is_sensitive(source.name, layers):
+        target = Type.Q6_K
+    if target in _SHORTER_BLOCKS and source.shape[-1] % gguf.QK_K:
+        target = _SHORTER_BLOCKS[target]
     if target is None or source.shape[-1] % gguf.GGML_QUANT_SIZES[target][0]:
         return source.type
     # The head suffers most from few bits, and the embeddings often are the head.
     is_coarse = gguf.GGML_QUANT_SIZES[target][0] > 1
     return Type.Q8_0 if is_coarse and source.name in ("output.weight", "token_embd.weight") else target
+
+
+def _is_sensitive(name: str, layers: int) -> bool:
+    """Q4_K_M gives more bits to values and down projections: in the outer eighths of the layers, and every third."""
+    match = re.match(r"blk\.(\d+)\.(attn_v|ffn_down)", name)
+    if not match:
+        return False
+    layer, edge = int(match[1]), layers // 8
+    return layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
 
 
 @dataclass(frozen=True)
@@ -189,5 +204,5 @@ class _Conversion:
         if self.head_size:
             rows = rows.reshape(-1, 2, self.head_size // 2, rows.shape[1]).swapaxes(1, 2).reshape(rows.shape)
         if self.target != self.source.type or self.offset:
-            rows = gguf.quants.quantize(gguf.quants.dequantize(rows, self.source.type) + self.offset, self.target)
+            rows = quantise(gguf.quants.dequantize(rows, self.source.type) + self.offset, self.target)
         return rows.reshape(-1).view(np.uint8)

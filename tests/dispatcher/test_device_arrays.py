@@ -88,7 +88,7 @@ def test_bad_arrays_get_a_message(device):
     calls = {
         "k = 8 and inputs k = 9": lambda: device.matmul(normal(4, 8), normal(9)),
         "did you mean 'q8_0'": lambda: device.matmul(normal(4, 32), normal(32), "q80"),
-        "cannot quantise to q4_k": lambda: device.matmul(normal(4, 256), normal(256), "q4_k"),
+        "cannot quantise to q3_k": lambda: device.matmul(normal(4, 256), normal(256), "q3_k"),
         "has 34 bytes, not 33": lambda: device.matmul(np.zeros((4, 33), np.uint8), normal(32), "q8_0"),
         "whole groups": lambda: device.attention(normal(2, 3, 64), normal(2, 2, 64), normal(2, 2, 64)),
         "the mask must be": lambda: device.attention(*normal(3, 2, 1, 64), mask=np.zeros((64, 2))),

@@ -87,5 +87,5 @@ def test_the_cache_serves_when_the_hub_cannot_be_reached(snapshot, monkeypatch):
 def test_a_safetensors_repository_is_quantised_on_load(smol_folder):
     found = download("HuggingFaceTB/SmolLM2-135M-Instruct:Q8_0", offline=True)
     assert (found.path, found.quantise) == (smol_folder, "Q8_0")
-    with pytest.raises(PumiceError, match="cannot quantise to Q4_K_M"):
-        download("HuggingFaceTB/SmolLM2-135M-Instruct:Q4_K_M", offline=True)
+    with pytest.raises(PumiceError, match="cannot quantise to IQ4_XS"):
+        download("HuggingFaceTB/SmolLM2-135M-Instruct:IQ4_XS", offline=True)
