@@ -11,3 +11,7 @@ class OutOfDeviceMemoryError(PumiceError):
 
 class DeviceLostError(PumiceError):
     """The driver gave up on the device; nothing on it can be used again."""
+
+
+class BufferTooLargeError(OutOfDeviceMemoryError):
+    """One buffer is past the largest allocation, however much memory is free."""

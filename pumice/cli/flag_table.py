@@ -57,7 +57,7 @@ ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
     ],
     "Engine": [
         ("-c --ctx-size N $CTX_SIZE", "context", whole(0), "tokens in the KV pool that all slots share (0: what fits)"),
-        ("-np --parallel N $N_PARALLEL", "slots", whole(-1), "requests that run at once (-1: choose)"),
+        ("-np --parallel N $N_PARALLEL", "slots", whole(-1, 1024), "requests that run at once (-1: choose)"),
         ("-b --batch-size N $BATCH", "batch", whole(1), "most tokens in one step"),
         ("-ctk --cache-type-k TYPE $CACHE_TYPE_K", "key_type", choice(*KV_TYPES), "f16, q8_0 or q4_0"),
         ("-ctv --cache-type-v TYPE $CACHE_TYPE_V", "value_type", choice(*KV_TYPES), "f16, q8_0 or q4_0"),

@@ -27,7 +27,7 @@ from pumice.engine.sizing import (
     usable_memory,
     window_pool,
 )
-from pumice.errors import OutOfDeviceMemoryError, PumiceError
+from pumice.errors import BufferTooLargeError, OutOfDeviceMemoryError, PumiceError
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.forward import Forward, load_model, page_bytes, plan_model, scratch_sizes
@@ -101,6 +101,8 @@ def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -
             for index, model in enumerate(models)
         )
         runners = [Runner(forward, config.vocabulary) for forward in forwards]
+    except BufferTooLargeError:
+        raise  # free memory is beside the point
     except OutOfDeviceMemoryError as error:
         shortage = out_of_memory(pages, page, fixed, usable[0])
         raise OutOfDeviceMemoryError(f"{shortage} ({error})") from error

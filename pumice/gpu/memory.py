@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from pumice.errors import OutOfDeviceMemoryError
+from pumice.errors import BufferTooLargeError, OutOfDeviceMemoryError
 from pumice.gpu.adapters import Adapter
 from pumice.gpu.api import check, create, vk
 
@@ -76,9 +76,9 @@ class Arena:
     def allocate(self, size: int, place: Place = "device") -> Buffer:
         padded = max(1, -(-size // ALIGNMENT)) * ALIGNMENT
         if padded > self.max_allocation:
-            raise OutOfDeviceMemoryError(
-                f"a buffer of {size / MIB:.0f} MiB is past the device's limit of {self.max_allocation / MIB:.0f} MiB"
-            )
+            forced = self._policy.max_allocation < min(self._adapter.facts.max_allocation, LARGEST_BUFFER)
+            limit = "the limit that GGML_VK_FORCE_MAX_* sets" if forced else "the device's limit"
+            raise BufferTooLargeError(f"a buffer of {size:,} bytes is past {limit}, {self.max_allocation:,}")
         block = next((each for each in self._blocks if each.place == place and each.unused.size >= padded), None)
         if block is None:
             # Blocks grow with the arena, so that a small one stays small; a large buffer gets a block to itself.

@@ -76,7 +76,10 @@ def _check_skips(book: Rulebook, rule: Rule) -> None:
 
 def _check_limits(book: Rulebook, rule: Rule) -> None:
     """Refuses constants with which no kernel runs on this device. Those that only suit some shapes are fine."""
-    reasons = []
+    reasons, most = [], book.subject.max_workgroup
+    if rule in book.rules and (workgroup := rule.constants.get("workgroup", 0)) > most:  # some kernels would shrink it
+        problem = f"on {book.subject.name}, workgroup {workgroup} is not in 1..{most}"
+        raise PumiceError(f"{rule.file}:{rule.adjustment_line}: {problem}; change the value, or narrow `when`")
     for name in kernels_in_scope(rule.guard, rule.use) if rule.adjusts and rule in book.rules else ():
         kernel = KERNELS[name]
         for op in _sample_ops(kernel.op, rule):

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads, attention_variant, rotations
-from pumice.dispatcher.attention_work import WorkPlan
+from pumice.dispatcher.attention_work import ITEM_WORDS, WorkPlan
 from pumice.dispatcher.elementwise import soft_cap
 from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matrices import Allocate
@@ -20,7 +20,8 @@ from pumice.models.step_inputs import StepInputs
 
 # Up to each width, steps are padded to a multiple of this. Narrow ones stay exact, since rules differ among them.
 PADDING = ((16, 1), (64, 8), (128, 16), (512, 32), (1024, 64), (1 << 30, 128))
-WORK_LIST_BYTES = 1 << 20  # ample for a shape of attention; the rest of the input block is page lists
+SPLIT_LIST_BYTES = 1 << 18  # ample for the work items that splitting the keys adds, for a shape of attention
+COLUMN_BYTES = 48  # of a step's inputs, for each token and beside its work items
 
 
 def padded_width(count: int, most: int) -> int:
@@ -65,6 +66,13 @@ def _cache(heads: Heads, limits: Limits, allocate: Allocate) -> Cache:
     return Cache(keys, values, limits.key_type, limits.value_type)
 
 
+def _list_bytes(model: Model, limits: Limits) -> int:
+    """Of the input block, less its page lists. At worst every query head of a group is a work item of its own."""
+    items = sum(heads.queries // heads.kv for heads in model.head_shapes)
+    columns = limits.tokens + limits.slots + limits.logit_rows
+    return SPLIT_LIST_BYTES * max(len(model.head_shapes), 1) + columns * (COLUMN_BYTES + 4 * ITEM_WORDS * items)
+
+
 class Tracer:
     def __init__(self, model: Model, limits: Limits, allocate: Allocate) -> None:
         self.model, self.limits, self.scratch = model, limits, Scratch(allocate)
@@ -72,7 +80,7 @@ class Tracer:
         self.states = [allocate(max(limits.cells, limits.slots) * size) for size in model.states]
         listed_pages = limits.slots * min(limits.pages, ceil_div(model.config.trained_context, PAGE_TOKENS) + 1)
         listed_pages *= 2 if limits.twins else 1
-        self.block = self.scratch.get("inputs", WORK_LIST_BYTES * len(model.head_shapes) + 4 * listed_pages)
+        self.block = self.scratch.get("inputs", _list_bytes(model, limits) + 4 * listed_pages)
         self.last_sampled = self.scratch.get("last sampled", 4 * limits.slots)
         self.logits = self.scratch.get("logits", 4 * limits.logit_rows * model.head.rows)
         self._residual = self.scratch.get("residual", 4 * limits.tokens * round_up(model.config.width, STEP_COLUMNS))

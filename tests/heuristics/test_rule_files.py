@@ -89,6 +89,7 @@ def test_spelling_makes_no_difference(plan_with, text):
         ("0x1586", "150e", 4, "0x150e"),
         ("256", "-1", 6, "not a whole number"),
         ("256", "2048", 6, "workgroup 2048 is not in 1..1024"),
+        ("use: matvec_float\n    set: {workgroup: 256, reduction: shared}", "set: {workgroup: 2048}", 5, "1..1024"),
         ("256", "100", 6, "not a multiple of 32"),
         ("workgroup: 256", "tile_rows: 4096", 6, "shared memory"),
         ("workgroup: 256", "subgroup_size: 16", 6, "cannot pin subgroups to 16"),
