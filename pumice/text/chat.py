@@ -21,7 +21,7 @@ _RESULT_MARKERS = ("<tool_response>", "</tool_response>")
 
 @dataclass(frozen=True)
 class ChatRequest:
-    """Messages, tools and tool_choice are in OpenAI's shapes."""
+    """Messages, tools and tool_choice are in OpenAI's shapes, which the server has checked. Content is a string."""
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
@@ -121,12 +121,8 @@ class Chat:
         """Blocks while the template runs, so a server calls it from a thread."""
         if request.tools and self._with_tools is not self:
             return self._with_tools.prepare(request)
-        if not request.messages:
-            raise PumiceError("messages must not be empty")
         if request.reasoning_format not in _REASONING_FORMATS:
             raise PumiceError(f"reasoning_format must be one of {', '.join(_REASONING_FORMATS)}")
-        if request.json_schema is not None and request.gbnf is not None:
-            raise PumiceError("give a JSON schema or a grammar, not both")
         tools, callable_tools, required = self._tools(request)
         template = self._template
         reply = ReplyFormat(
@@ -135,7 +131,7 @@ class Chat:
             tools=callable_tools,
             structured=not required and (request.json_schema is not None or request.gbnf is not None),
             reasoning_format=_REASONING_FORMATS[request.reasoning_format],
-            parallel=request.parallel_tool_calls is not False,
+            parallel=request.parallel_tool_calls,
         )
         try:
             text, reply = self._render(request, tools, reply)
@@ -156,27 +152,22 @@ class Chat:
     def _tools(self, request: ChatRequest) -> tuple[list[Message], dict[str, Mapping[str, Any]], bool]:
         """The tools to show, the parameters of those that may be called, and whether one must be."""
         tools, parameters = [], {}
-        for index, tool in enumerate(request.tools or ()):
-            function = tool.get("function")
-            if not isinstance(function, Mapping) or not isinstance(name := function.get("name"), str) or not name:
-                raise PumiceError(f"tools[{index}] needs function.name; only function tools are supported")
+        for index, tool in enumerate(request.tools):
+            function = tool["function"]
+            name = function["name"]
             if self._template.calls.style != "envelope" and not re.fullmatch(f"{NAME_CHARACTER}+", name):
                 raise PumiceError(f"tools[{index}].function.name may not have spaces, quotes or brackets")
             parameters[name] = function.get("parameters") or {"type": "object", "properties": {}}
-            if not isinstance(parameters[name], dict):
-                raise PumiceError(f"tools[{index}].function.parameters must be a JSON schema object")
             shown = {"name": name, "description": function.get("description") or "", "parameters": parameters[name]}
             tools.append({"type": "function", "function": shown})
 
-        choice = request.tool_choice or "auto"
+        choice = request.tool_choice
         if isinstance(choice, Mapping):
             allowed = choice.get("allowed_tools", {"mode": "required", "tools": [choice]})
-            choice, names = allowed["mode"], [tool.get("function", tool).get("name") for tool in allowed["tools"]]
+            choice, names = allowed["mode"], [tool["function"]["name"] for tool in allowed["tools"]]
             if unknown := [name for name in names if name not in parameters]:
                 raise PumiceError(f"tool_choice names {unknown[0]!r:.80}, which is not among the tools")
             parameters = {name: parameters[name] for name in names}
-        if choice not in ("auto", "none", "required"):
-            raise PumiceError("tool_choice must be auto, none, required or a named function")
         if choice == "required" and not parameters:
             raise PumiceError("tool_choice is required, but there are no tools")
         return ([], {}, False) if choice == "none" else (tools, parameters, choice == "required")
@@ -192,7 +183,7 @@ class Chat:
             history.fit(messages, template, tools),
             tools if template.lists_tools else None,
             request.add_generation_prompt,
-            self._guard_user(dict(request.template_kwargs or {})),
+            self._guard_user(dict(request.template_kwargs)),
         )
         content, reasoning = last["content"], last.get("reasoning_content", "")
         if thinking is None:

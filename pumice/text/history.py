@@ -5,35 +5,28 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pumice.errors import PumiceError
 from pumice.text.arguments import to_json
 from pumice.text.families import CallFormat
 from pumice.text.templates import Message, Template
 
 Guard = Callable[[Any], Any]
 
-_ROLES = {"developer": "system", "function": "tool"}
-_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-
 
 def clean(messages: Sequence[Mapping[str, Any]], guard_user: Guard, guard_own: Guard) -> list[Message]:
     """Fresh messages in which content is a string, arguments are objects, and no key is null or empty."""
     cleaned, names = [], {}
-    for index, given in enumerate(messages):
-        where = f"messages[{index}]"
-        if not isinstance(role := given.get("role"), str):
-            raise PumiceError(f"{where}.role must be a string")
-        role = _ROLES.get(role, role)
+    for given in messages:
+        role = "system" if given["role"] == "developer" else given["role"]
         guard = guard_own if role in ("system", "assistant") else guard_user
-        message = {"role": guard_user(role), "content": guard(_text_of(given.get("content"), where))}
+        message = {"role": role, "content": guard(given.get("content") or "")}
         for key in ("name", "tool_call_id"):
             if given.get(key):
-                message[key] = guard_user(str(given[key]))
+                message[key] = guard_user(given[key])
         if role == "assistant":
-            if reasoning := given.get("reasoning_content") or given.get("reasoning"):
-                message["reasoning_content"] = guard_user(str(reasoning))
+            if reasoning := given.get("reasoning_content"):
+                message["reasoning_content"] = guard_user(reasoning)
             if calls := given.get("tool_calls"):
-                message["tool_calls"] = guard_user([_call(call, f"{where}.tool_calls") for call in calls])
+                message["tool_calls"] = guard_user([_call(call) for call in calls])
                 names.update({call["id"]: call["function"]["name"] for call in message["tool_calls"]})
         elif role == "tool" and message.setdefault("tool_call_id", "") in names:
             message.setdefault("name", names[message["tool_call_id"]])
@@ -60,27 +53,8 @@ def fit(messages: list[Message], template: Template, tools: list[Message]) -> li
     return messages
 
 
-def _text_of(content: object, where: str) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if not isinstance(content, list):
-        raise PumiceError(f"{where}.content must be a string, a list of parts or null")
-    texts = []
-    for part in content:
-        if isinstance(part, Mapping):
-            if (kind := part.get("type", "text")) not in _TEXT_PARTS:
-                raise PumiceError(f"{where}.content has a part of type {kind!r:.40}; only text is supported")
-            part = part.get("refusal" if kind == "refusal" else "text")
-        if not isinstance(part, str):
-            raise PumiceError(f"{where}.content has a part without text")
-        texts.append(part)
-    return "\n".join(texts)
-
-
-def _call(given: object, where: str) -> Message:
-    function = given.get("function") if isinstance(given, Mapping) else None
-    if not isinstance(given, Mapping) or not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise PumiceError(f"each of {where} needs function.name")
+def _call(given: Mapping[str, Any]) -> Message:
+    function = given["function"]
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
         try:
@@ -91,7 +65,7 @@ def _call(given: object, where: str) -> Message:
     if not isinstance(arguments, dict):  # a call that was cut off, say: show it as it was
         arguments = {"arguments": arguments}
     function = {"name": function["name"], "arguments": arguments}
-    return {"id": str(given.get("id") or ""), "type": "function", "function": function}
+    return {"id": given.get("id", ""), "type": "function", "function": function}
 
 
 def _joined(first: str, second: str) -> str:

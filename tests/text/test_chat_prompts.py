@@ -71,10 +71,9 @@ def test_a_real_template_gives_the_ids_that_transformers_does(smol_folder):
     assert [prompt.tokens[end - 1] for end in prompt.boundaries] == [2] * 4
 
 
-def test_content_renders_alike_in_any_form():
-    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+def test_null_is_empty_and_developer_is_system():
     expected = "<|im_start|>system\n<|im_end|>\n<|im_start|>user\na\nb<|im_end|>\n<|im_start|>assistant\n"
-    assert prepare("chatml", [("developer", None), ("user", parts)]).text == expected
+    assert prepare("chatml", [("developer", None), ("user", "a\nb")]).text == expected
     assert prepare("chatml", [("system", ""), ("user", "a\nb")]).text == expected
 
 
@@ -203,13 +202,7 @@ def test_a_reply_in_control_tokens_reaches_the_parser():
 @pytest.mark.parametrize(
     ("messages", "options", "named"),
     [
-        ([], {}, "messages"),
-        ([{"content": "a"}], {}, "role"),
-        ([("user", [{"type": "image_url"}])], {}, "image_url"),
-        ([("user", 3)], {}, "content"),
         ([("user", "\ud800")], {}, "surrogate"),
-        ([{"role": "assistant", "tool_calls": [{}]}], {}, "function.name"),
-        ([("user", "a")], {"tools": [{"type": "web_search"}]}, "tools"),
         ([("user", "a")], {"tool_choice": "required"}, "tool_choice"),
         ([("user", "a")], {"tools": [TOOL], "tool_choice": {"function": {"name": "g"}}}, "tool_choice"),
         ([("user", "a")], {"json_schema": {"type": "thing"}}, "schema"),
