@@ -216,5 +216,7 @@ class Dispatcher:
             return error
         if stats:
             figures = ", ".join(f"{name}: {value}" for name, value in self.gpu.pipelines.statistics(pipeline).items())
-            log.info("%s %s: %s", variant.kernel.name, dict(variant.chosen), figures)
+            log.info(
+                "%s %s: %s", variant.kernel.name, dict(variant.chosen), figures or "the driver gives no statistics"
+            )
         return pipeline

@@ -106,7 +106,17 @@ def substitutions(device: DeviceFacts, overrides: Overrides, ops: Iterable[Op]) 
             lines.append(f"{got.kernel.name} in place of {name}: {got.lost.get(name, 'it cannot run here')}")
             continue
         lines += [f"{name} without {rule}: {why}" for rule, why in got.dropped.items() if rule not in wanted.dropped]
+        theirs, ours = (_matrix_shape(plan) for plan in (wanted, got))
+        if ours != theirs:
+            lines.append(f"{name} at {ours} in place of {theirs}")
     return list(dict.fromkeys(lines))
+
+
+def _matrix_shape(plan: Plan) -> str:
+    constants = plan.dispatches[0].constants
+    if "matrix_m" not in constants:
+        return ""
+    return "{matrix_m}x{matrix_n}x{matrix_k} in subgroups of {subgroup_size}".format_map(constants)
 
 
 def make_op(

@@ -119,6 +119,8 @@ def test_every_profiles_plans_run_here(profile, caplog):
     for found, wanted in ran:
         if found.kernel is not wanted.kernel:
             assert f"{found.kernel.name} in place of {wanted.kernel.name}" in caplog.text
+        elif found.dispatches[0].constants.get("matrix_m") != wanted.dispatches[0].constants.get("matrix_m"):
+            assert f"{found.kernel.name} at {found.dispatches[0].constants['matrix_m']}x" in caplog.text
         assert [each.columns for each in found.dispatches] == [each.columns for each in wanted.dispatches]
 
 
