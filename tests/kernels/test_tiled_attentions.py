@@ -20,3 +20,8 @@ def test_attention(using, kernel, case):
 @pytest.mark.parametrize("kernel", SMALL)
 def test_default_blocks_at_a_head_size_that_is_no_power_of_two(using, kernel):
     assert error(using(kernel), kernel, Heads(96, 2, 1, 1), ("f16", "f16"), {}) <= 1
+
+
+def test_rounding_quantised_keys_is_no_part_of_the_error(using):
+    kernel = "attention_coopmat1"
+    assert error(using(kernel, **SMALL[kernel]), kernel, *CASES["quantised cache"]) <= 0.3

@@ -66,3 +66,7 @@ def test_fp16_runs_neither_overflow_nor_vanish(tmp_path):
     with pumice.Device(rules=path) as device:
         np.testing.assert_allclose(device.matmul(weights, inputs, "q8_0"), inputs @ weights.T, rtol=2e-3)
         assert device.last_plan.kernel.name == "matmul_fp16"
+
+
+def test_a_column_that_cancels_does_not_fail_fp16_sums(using):
+    assert error(using("matmul_fp16"), "matmul_fp16", MatMul("q5_k", 256, 96, 768)) <= 1

@@ -15,6 +15,7 @@ from pumice.gpu.commands import Argument
 from pumice.kernels import reference
 from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS
+from pumice.kernels.reference import Array
 
 if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
@@ -44,6 +45,7 @@ def check_attention(dispatcher: "Dispatcher", launch: Launch) -> float:
             )
             columns += tokens
         bits = constants["key_bits"], constants["value_bits"]
+        stored[0] = _exact_in_halves(stored[0], bits[0])
         encoded = [reference.encode_cache(values, each) for values, each in zip(stored, bits, strict=True)]
         keys, values = (reference.decode_cache(raw, each, kv, size) for raw, each in zip(encoded, bits, strict=True))
         queries = trial.random(columns, heads.queries, size).astype(np.float16)
@@ -77,6 +79,15 @@ def check_attention(dispatcher: "Dispatcher", launch: Launch) -> float:
             expected.append(reference.attend(scaled, keys[own], values[own], added, heads.soft_cap, sinks))
         allowed = (5 * FP32 if launch.variant.kernel.family == "fp32" else FP16) + FORM_ERROR[trial.form]
         return excess(trial.activations(arguments["outputs"], columns, width), np.concatenate(expected), allowed)
+
+
+def _exact_in_halves(keys: Array, bits: int) -> Array:
+    """Keys whose quants times their scale fit fp16. Otherwise the queries' outliers would magnify that rounding."""
+    if bits == 16:
+        return keys
+    blocks = keys.reshape(-1, 32)
+    fractions = np.frexp(np.abs(blocks).max(1, keepdims=True) / (2 ** (bits - 1) - 1))[0] * 2 ** (12 - bits)
+    return np.asarray(blocks * (np.rint(fractions) / fractions)).reshape(keys.shape)
 
 
 def check_head_stage(dispatcher: "Dispatcher", launch: Launch) -> float:

@@ -76,7 +76,10 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         total, width = first_column + columns, round_up(op.k, STEP_COLUMNS)
         epilogue = EpilogueTrial(trial, round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), total)
         matrix, weights, picks = trial.weights(op.type, epilogue.rows, op.k)
-        values = np.pad(trial.random(total, op.k), ((0, 0), (0, width - op.k)))
+        values = trial.random(total, op.k)
+        if variant.kernel.family == "fp16":
+            values = _least_cancelling(np.vstack([values, trial.random(total, op.k)]), weights, total)
+        values = np.pad(values, ((0, 0), (0, width - op.k)))
         values /= np.sqrt(
             np.mean(np.square(values[:4, : op.k] @ weights.T))
         )  # sums of about 1, like the epilogue's other inputs
@@ -113,6 +116,12 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
             run(splits=3)
             error = max(error, excess(trial.get(arguments["outputs"]).reshape(3, total, -1).sum(0), sums, allowed))
         return error
+
+
+def _least_cancelling(columns: Array, weights: Array, count: int) -> Array:
+    """Sums in fp16 err by the size of their terms, so a column whose terms cancel by chance would seem wrong."""
+    gains = np.linalg.norm(columns @ weights.T, axis=1) / np.linalg.norm(columns, axis=1)
+    return np.asarray(columns[np.sort(np.argsort(gains)[-count:])])
 
 
 def check_finish(dispatcher: "Dispatcher", launch: Launch) -> float:
