@@ -110,9 +110,10 @@ class Device:
             fits and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0,
             f"{shapes} are not [token, head, size] with whole groups of heads",
         )
+        cache_type = cache_type.lower()
         _expect(cache_type in CACHE_BITS, f"unknown cache_type {cache_type!r}; {suggestion(cache_type, CACHE_BITS)}")
         _expect(
-            max(np.abs(each).max() for each in (q, k, v)) <= 65504, "queries, keys and values must be finite in fp16"
+            all(np.abs(each).max() <= 65504 for each in (q, k, v)), "queries, keys and values must be finite in fp16"
         )
         added = None if mask is None else np.asarray(mask)
         if added is None:

@@ -113,7 +113,8 @@ def rotations(ops: Ops, name: str, frequencies: Buffer, head_size: int, position
     """RoPE's table for this step's tokens. It overlaps the launch that follows."""
     table = ops.scratch.get(f"rotations {name}", ops.columns * head_size * 4)
     variant = ops.planner.row_variant("rotations", ops.columns, head_size)
-    arguments = {"frequencies": frequencies, "positions": positions, "rotations": table, "pairs": head_size // 2}
+    arguments: dict[str, Argument] = {"frequencies": frequencies, "positions": positions, "rotations": table}
+    arguments["pairs"] = head_size // 2
     groups = (ceil_div(head_size // 2, variant.constants["workgroup"]), ops.columns)
     ops.launches.append(Launch(variant, groups, arguments, "rotations", overlaps=True))
     return table

@@ -77,7 +77,8 @@ def _check_skips(book: Rulebook, rule: Rule) -> None:
 def _check_limits(book: Rulebook, rule: Rule) -> None:
     """Refuses constants with which no kernel runs on this device. Those that only suit some shapes are fine."""
     reasons, most = [], book.subject.max_workgroup
-    if rule in book.rules and (workgroup := rule.constants.get("workgroup", 0)) > most:  # some kernels would shrink it
+    workgroup = int(rule.constants.get("workgroup", 0))
+    if rule in book.rules and workgroup > most:  # some kernels would shrink it and say nothing
         problem = f"on {book.subject.name}, workgroup {workgroup} is not in 1..{most}"
         raise PumiceError(f"{rule.file}:{rule.adjustment_line}: {problem}; change the value, or narrow `when`")
     for name in kernels_in_scope(rule.guard, rule.use) if rule.adjusts and rule in book.rules else ():

@@ -44,14 +44,14 @@ def _q6_k(values: Array) -> list[Array]:
     unit = (_extreme(scale, 1) / -128).astype(np.float16)
     scale = _rounded(scale, unit, -128, 127)
     quants = (_rounded(values, scale * unit, -32, 31) + 32).astype(np.uint8).reshape(-1, 2, 4, 32)
-    highs = np.bitwise_or.reduce(quants >> 4 << np.arange(0, 8, 2, np.uint8)[:, None], 2)
+    highs = np.bitwise_or.reduce(quants >> 4 << np.arange(0, 8, 2, dtype=np.uint8)[:, None], 2)
     return [quants[:, :, :2] & 15 | quants[:, :, 2:] << 4, highs, scale.astype(np.int8), unit]
 
 
 def _extreme(values: Array, axis: int) -> Array:
     """The value furthest from zero, with its sign."""
     least, most = values.min(axis, keepdims=True), values.max(axis, keepdims=True)
-    return np.where(most > -least, most, least)
+    return np.asarray(np.where(most > -least, most, least))
 
 
 def _rounded(values: Array, unit: Array, least: int, most: int) -> Array:

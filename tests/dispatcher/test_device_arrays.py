@@ -92,6 +92,7 @@ def test_bad_arrays_get_a_message(device):
         "has 34 bytes, not 33": lambda: device.matmul(np.zeros((4, 33), np.uint8), normal(32), "q8_0"),
         "whole groups": lambda: device.attention(normal(2, 3, 64), normal(2, 2, 64), normal(2, 2, 64)),
         "the mask must be": lambda: device.attention(*normal(3, 2, 1, 64), mask=np.zeros((64, 2))),
+        "finite": lambda: device.attention(normal(1, 1, 64), *np.full((2, 1, 1, 64), np.nan), cache_type="Q8_0"),
         "reversed": lambda: device.copy(normal(4)[::-1]),
         "2- or 4-byte": lambda: device.copy(np.zeros(4)),
     }

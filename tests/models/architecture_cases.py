@@ -177,7 +177,11 @@ CASES = {
     "qwen3": Case("qwen3", {"tie_word_embeddings": True}),
     # No size is a multiple of a tile, and the heads are padded.
     "odd-llama": Case("llama", ODD | {"head_dim": 16, "num_attention_heads": 6, "tie_word_embeddings": True}),
-    "odd-qwen3": Case("qwen3", ODD | {"head_dim": 48, "num_attention_heads": 6, "attention_bias": True}),
+    "odd-qwen3": Case(
+        "qwen3",
+        ODD | {"head_dim": 48, "num_attention_heads": 6, "attention_bias": True},
+        unlike_llama_cpp="its qwen3 has no output bias",
+    ),
     "qwen3-nextn": Case("qwen3", convert=with_nextn_block, unlike_llama_cpp="its qwen3 has no nextn blocks"),
     "qwen35": Case("qwen3_5_text", QWEN35, long_memory),
     "qwen35moe": Case(
