@@ -15,7 +15,7 @@ from pumice.kernels.formats import tile_layout
 from pumice.kernels.ops import ExpertMatMul
 
 BUCKET_WIDTHS = (2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 512)  # few, since each costs pipelines
-RARE = 0.25  # picks for each expert, up to which hardly any expert is picked twice
+RARE = 0.5  # picks for each expert, up to which sorting costs more than taking a few experts twice
 
 
 def busy_columns(tokens: int, used: int, experts: int) -> int:
@@ -59,12 +59,21 @@ class ExpertProduct:
     """Like Product, for the matmul of every pick with its expert."""
 
     def __init__(
-        self, planner: Planner, matrices: ExpertMatrices, columns: int, epilogue: str, label: str, merged: int = 1
+        self,
+        planner: Planner,
+        matrices: ExpertMatrices,
+        columns: int,
+        epilogue: str,
+        label: str,
+        merged: int = 1,
+        tokens: int = 1,
     ) -> None:
         self._planner, self.matrices, self._label, self._merged = planner, matrices, label, merged
         rows = matrices.experts * matrices.rows
         self._ops = {
-            each.type: ExpertMatMul(each.type, rows, columns, matrices.depth, epilogue, matrices.experts, merged)
+            each.type: ExpertMatMul(
+                each.type, rows, columns, matrices.depth, epilogue, matrices.experts, merged, tokens
+            )
             for each in matrices.segments
         }
         plans = [planner.plan(op) for op in self._ops.values()]

@@ -44,23 +44,23 @@ class ExpertWork:
 
     def at(self, width: int) -> "ExpertWork":
         op, merges = replace(self.ops[0], n=width), self.ops[0].epilogue == "residual"
-        return replace(self, ops=(replace(op, epilogue="store", merged=1) if merges and width > 1 else op,))
+        return replace(self, ops=(replace(op, epilogue="store", merged=1, tokens=1) if merges and width > 1 else op,))
 
     def trace(self, bench: "Bench", planner: Planner) -> list[Launch]:
         op, rows = self.ops[0], self.ops[0].m // self.ops[0].experts
         size = rows // TILE_ROWS * tile_layout(op.type, op.k)["tile_bytes"]
         count = max(1, min(op.experts, min(MOST_BYTES, bench.dispatcher.gpu.memory.max_allocation) // size))
         if op.n == 1:
-            experts = np.arange(max(op.merged, min(count, LONE_PICKS)) // op.merged * op.merged) % count
+            experts = np.arange(op.merged * op.tokens if op.epilogue == "residual" else min(count, LONE_PICKS)) % count
         else:  # the mean is the one that busy_columns gives this width for
             mean = (math.sqrt(op.n + 1) - 1) ** 2
             experts = np.repeat(np.arange(count), np.random.default_rng(0).poisson(mean, count).clip(1))
         busy, picks = int(experts.max()) + 1, len(experts)
         segment = ExpertSegment(op.type, 0, rows, range(busy), bench.weights(op.type, busy * rows, op.k), None)
         matrices = ExpertMatrices((segment,), op.experts, rows, op.k, interleaved=op.epilogue == "gated")
-        product = ExpertProduct(planner, matrices, op.n, op.epilogue, self.label, op.merged)
+        product = ExpertProduct(planner, matrices, op.n, op.epilogue, self.label, op.merged, op.tokens)
         if op.epilogue == "residual" and not product.lone_picks:
-            return replace(self, ops=(replace(op, epilogue="store", merged=1),)).trace(bench, planner)
+            return replace(self, ops=(replace(op, epilogue="store", merged=1, tokens=1),)).trace(bench, planner)
         outputs = bench.scratch.get("outputs", 4 * (picks + 8) * rows)
         constants = {"epilogue": EPILOGUES.index(op.epilogue), "picks_per_input": 1}
         arguments: dict[str, Argument] = {"outputs": outputs, "output_width": rows}

@@ -69,7 +69,7 @@ class Mixture:
     def add_to(self, x: Stream) -> None:
         ops, down = self._ops, self._experts.down
         if self._columns == 1 and not self._shared_down and len(down.segments) == 1 and not down.segments[0].bias:
-            merged = ExpertProduct(ops.planner, down, 1, "residual", "ffn_down_exps", self._lists.slots)
+            merged = ExpertProduct(ops.planner, down, 1, "residual", "ffn_down_exps", self._lists.slots, ops.columns)
             if merged.lone_picks and merged.defers_norm:
                 return ops.add_product(x, MergedProduct(merged, self._lists), self._hidden()(merged))
         ops.add_parts(x, self.parts())

@@ -23,6 +23,7 @@ class ExpertMatMul(MatMul):
 
     experts: int = 1
     merged: int = 1  # picks that a workgroup adds up: all of a token's with the residual epilogue
+    tokens: int = 1  # whose picks are merged so
 
 
 @dataclass(frozen=True)

@@ -76,15 +76,35 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, one token: 9.5 us against 9.8; four: 24.9 against 25.2"}
 
+  - id: nvidia-experts-merged-one-token
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 1, k: 768}
+    set: {workgroup: 1024, ahead: 3}
+    evidence: {measured: "H100, driver 580, down: 7.6, 8.7 us against 8.5, 10.0"}
+
+  - id: nvidia-experts-merged-in-one-wave
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 4}
+    set: {tile_rows: 32}
+    evidence: {measured: "H100, driver 580, down: 14.9, 19.7 us against 17.0, 21.7"}
+
+  - id: nvidia-short-mixed-rows
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, mixed: true, n: 2..4, m: 4097..8192, k: 1024..2048}
+    set: {workgroup: 256, ahead: 2}
+    evidence: {measured: "H100, driver 580, q4_k and q6_k 5120x2048: 10.4 us at four columns without, 7.6 at five with"}
+
   - id: nvidia-experts-two-tiles
     when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., n: 2..}
     set: {workgroup: 128, tile_rows: 32}
     evidence: {measured: "H100, driver 580, 16 tokens: 59, 33, 44 us against 58, 37, 44"}
 
   - id: nvidia-experts-narrow-buckets
-    when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: ..32}
+    when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: ..16}
     set: {workgroup: 128, tile_rows: 128, subgroup_rows: 32, ahead: 2}
     evidence: {measured: "H100, driver 580, 128 tokens: 98, 56, 73 us against 107, 85, 95"}
+
+  - id: nvidia-experts-middling-buckets
+    when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: 17..32}
+    set: {workgroup: 256, tile_rows: 256, subgroup_rows: 32, ahead: 2}
+    evidence: {measured: "H100, driver 580, 256 tokens: 109, 70, 92 us against 132, 82, 94"}
 
   - id: nvidia-experts-wide-buckets
     when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: 33..}
