@@ -42,8 +42,12 @@ def _fit_scalar_tiled(device: DeviceFacts, op: Attention, constants: Constants) 
 
 def _fit_coopmat1(device: DeviceFacts, op: Attention, constants: Constants) -> int:
     def shared_bytes() -> int:
-        return _block_bytes(op, constants["block_keys"]) + _score_bytes(constants) + SPARE_BYTES
+        parked_bytes = constants["block_rows"] * (2 * parked + CHUNK_BYTES) if parked else 0
+        return int(_block_bytes(op, constants["block_keys"]) + _score_bytes(constants) + parked_bytes + SPARE_BYTES)
 
+    require(constants["held_size"] > 0 and constants["held_size"] % 32 == 0, "held_size is not a multiple of 32")
+    constants["held_size"] = min(constants["held_size"], op.head_size)
+    parked = op.head_size - constants["held_size"]
     # Each subgroup takes at least one matrix of rows.
     subgroups = min(fit_subgroup_matrices(device, constants), max(1, constants["block_rows"] // constants["matrix_m"]))
     lanes, (rows, spare) = constants["subgroup_size"], divmod(constants["block_rows"], subgroups)
@@ -85,7 +89,7 @@ TILED_ATTENTIONS = (
         "coopmat1",
         "attention_coopmat1.comp",
         needs=("fp16", "matrix_shapes", "subgroup_arithmetic"),
-        defaults={**_BLOCK, **COOPMAT1_DEFAULTS},
+        defaults={**_BLOCK, **COOPMAT1_DEFAULTS, "held_size": 256},
         fit=_fit_coopmat1,
     ),
     Kernel(

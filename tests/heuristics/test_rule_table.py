@@ -189,7 +189,12 @@ def test_nvidia_takes_the_fragment_kernels(profile):
     [
         ("gcn-small-matmul-tile", matmul(512), {"rx-470"}),
         ("rdna-wave32-matmul", matmul(512), {"rx-6800"}),
-        ("rdna-wave64-for-wide-heads", Attention("f16", 256, 4, 512), {"rx-7900-xtx", "strix-halo", "rx-9070"}),
+        ("rdna-park-wide-queries", Attention("f16", 256, 4, 512), {"rx-7900-xtx", "strix-halo", "rx-9070"}),
+        (
+            "rdna-wave64-for-wide-quantised-heads",
+            Attention("q8_0", 256, 4, 512),
+            {"rx-7900-xtx", "strix-halo", "rx-9070"},
+        ),
         ("intel-small-matmul-tile", matmul(512), {"arc-a770", "meteor-lake"}),
         ("intel-coopmat-tile", matmul(512), {"arc-b580"}),
         ("xe2-matrices-at-16-lanes", matmul(512), {"arc-b580"}),

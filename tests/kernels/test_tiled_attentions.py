@@ -25,3 +25,8 @@ def test_default_blocks_at_a_head_size_that_is_no_power_of_two(using, kernel):
 def test_rounding_quantised_keys_is_no_part_of_the_error(using):
     kernel = "attention_coopmat1"
     assert error(using(kernel, **SMALL[kernel]), kernel, *CASES["quantised cache"]) <= 0.3
+
+
+def test_queries_parked_in_shared_memory(using):
+    kernel = "attention_coopmat1"
+    assert error(using(kernel, **SMALL[kernel], held_size=32), kernel, *CASES["explicit mask"]) <= 1

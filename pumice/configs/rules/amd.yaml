@@ -27,10 +27,15 @@ rules:
     set: {subgroup_size: 32}
     evidence: {inherited: "llama.cpp PR 11826: faster than the driver's 64 on RDNA2"}
 
-  - id: rdna-wave64-for-wide-heads
+  - id: rdna-park-wide-queries
     when: {vendor: amd, kernel: attention_coopmat1, head_size: 129..}
-    set: {subgroup_size: 64, workgroup: 256}
-    evidence: {measured: "RADV 25.0 compiling for navi31, head size 256: 208 registers spill in wave32 and 69 in wave64"}
+    set: {held_size: 32, block_keys: 16}
+    evidence: {measured: "RADV 25.0 compiling for navi31, head size 256: no register spills, against 208"}
+
+  - id: rdna-wave64-for-wide-quantised-heads
+    when: {vendor: amd, kernel: attention_coopmat1, head_size: 129.., type: [q8_0, q4_0]}
+    set: {subgroup_size: 64, block_rows: 32, block_keys: 32}
+    evidence: {measured: "RADV 25.0 compiling for navi31, head size 256, q8_0: no register spills, against 18 in wave32"}
 
   # RDNA3.5. These were measured on llama.cpp's kernels, and pairs later halved the speed of a dense model there,
   # so each is timed against the plan without it at the first start.

@@ -8,18 +8,23 @@
 #include "attention.glsl"
 #include "attention_staging.glsl"
 
+// How many of a query's dimensions stay in registers. The rest are parked in shared memory.
+layout(constant_id = 64) const uint HELD_SIZE = 32;
+
 const uint TEAM_ROWS = BLOCK_ROWS / TEAMS;
 const uint ROW_LANES = TEAM_SIZE / TEAM_ROWS;
 const uint LANE_CHUNKS = KEY_CHUNKS / ROW_LANES;
 const uint DOWN = TEAM_ROWS / MATRIX_M;
 const uint HEAD_DEPTH = HEAD_SIZE / MATRIX_K, HEAD_ACROSS = HEAD_SIZE / MATRIX_N;  // in matrices
-const uint TRAY_LINE = BLOCK_KEYS / 4 + 1;
+const uint PARKED_SIZE = HEAD_SIZE - HELD_SIZE, HELD_DEPTH = HELD_SIZE / MATRIX_K;
+const uint TRAY_LINE = BLOCK_KEYS / 4 + 1, PARKED_LINE = PARKED_SIZE / 8 + 1;
 // A row's largest score is raised only once a score passes it by this much, so sums are seldom rescaled.
 const float SLACK = 4;
 
 shared uvec4 trays[BLOCK_ROWS * TRAY_LINE];
+shared uvec4 parked_queries[PARKED_SIZE > 0 ? BLOCK_ROWS * PARKED_LINE : 1];
 
-Left own_queries[DOWN * HEAD_DEPTH];
+Left own_queries[DOWN * HELD_DEPTH];
 Sums sums[DOWN * HEAD_ACROSS];
 float largest, weight;
 
@@ -30,29 +35,48 @@ uint own_line() { return own_row() * TRAY_LINE; }
 uint matrix_line(uint down) { return (team_row() + down * MATRIX_M) * TRAY_LINE; }
 
 void load_queries() {
-    EACH_MATRIX(slab, HEAD_SIZE / 32) {
+    for (uint chunk = own_part(); chunk < PARKED_SIZE / 8; chunk += ROW_LANES) {
+        parked_queries[own_row() * PARKED_LINE + chunk] = load_query(own_row(), HELD_SIZE + chunk * 8);
+    }
+    EACH_MATRIX(slab, HELD_SIZE / 32) {
         UNROLL(i, CEIL_DIV(4, ROW_LANES)) {
             const uint chunk = i * ROW_LANES + own_part();
             if (chunk < 4) trays[own_line() + chunk] = load_query(own_row(), slab * 32 + chunk * 8);
         }
         team_barrier();
         UNROLL(down, DOWN) UNROLL(i, 32 / MATRIX_K) {
-            coopMatLoad(own_queries[down * HEAD_DEPTH + slab * (32 / MATRIX_K) + i], trays, matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);
+            coopMatLoad(own_queries[down * HELD_DEPTH + slab * (32 / MATRIX_K) + i], trays, matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);
         }
         team_barrier();
     }
 }
 
+Left query_matrix(uint down, uint depth) {
+    if (PARKED_SIZE == 0 || depth < HELD_DEPTH) return own_queries[down * HELD_DEPTH + min(depth, HELD_DEPTH - 1)];
+    const uint line = (team_row() + down * MATRIX_M) * PARKED_LINE;
+    Left query;
+    coopMatLoad(query, parked_queries, line + (depth - HELD_DEPTH) * MATRIX_K / 8, PARKED_LINE, BY_ROW);
+    return query;
+}
+
 void score_keys() {
-    EACH_MATRIX(across, BLOCK_KEYS / MATRIX_N) {
-        Sums products[DOWN];
-        UNROLL(down, DOWN) products[down] = Sums(0);
-        EACH_MATRIX(i, HEAD_DEPTH) {
+    const uint KEY_MATRICES = BLOCK_KEYS / MATRIX_N;
+    Sums products[DOWN * KEY_MATRICES];
+    UNROLL(i, DOWN * KEY_MATRICES) products[i] = Sums(0);
+    EACH_MATRIX(depth, HEAD_DEPTH) {
+        Left queries[DOWN];
+        UNROLL(down, DOWN) queries[down] = query_matrix(down, depth);
+        EACH_MATRIX(across, KEY_MATRICES) {
             Right key;
-            coopMatLoad(key, block, across * MATRIX_N * KEY_LINE + i * MATRIX_K / 8, KEY_LINE, BY_COLUMN);
-            UNROLL(down, DOWN) products[down] = coopMatMulAdd(own_queries[down * HEAD_DEPTH + i], key, products[down]);
+            coopMatLoad(key, block, across * MATRIX_N * KEY_LINE + depth * MATRIX_K / 8, KEY_LINE, BY_COLUMN);
+            UNROLL(down, DOWN) {
+                const uint at = across * DOWN + down;
+                products[at] = coopMatMulAdd(queries[down], key, products[at]);
+            }
         }
-        UNROLL(down, DOWN) coopMatStore(products[down], trays, matrix_line(down) + across * MATRIX_N / 4, TRAY_LINE, BY_ROW);
+    }
+    EACH_MATRIX(across, KEY_MATRICES) UNROLL(down, DOWN) {
+        coopMatStore(products[across * DOWN + down], trays, matrix_line(down) + across * MATRIX_N / 4, TRAY_LINE, BY_ROW);
     }
 }
 
