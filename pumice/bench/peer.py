@@ -26,8 +26,11 @@ class Peer:
             raise PumiceError("llama.cpp sees no Vulkan device; for a software one, set GGML_VK_VISIBLE_DEVICES=0")
 
     def time_streams(self, workloads: Sequence[Workload], repeats: int) -> dict[Workload, list[float]]:
-        """Rates of workloads that have one slot and one depth, and either a prompt or generation."""
-        prompts, counts = (_listed([w.prompt for w in workloads]), _listed([w.generate for w in workloads]))
+        """Rates of workloads that have one slot and one depth, and either a prompt or generation.
+
+        Prompts come first and are over before the clocks have risen, so they run twice and the later run counts.
+        """
+        prompts, counts = (_listed([w.prompt for w in workloads] * 2), _listed([w.generate for w in workloads]))
         sizes = ["-p", prompts, "-n", counts, "-d", str(workloads[0].depth), "-r", str(repeats)]
         records = json.loads(self._run("bench", *sizes, "-o", "json").stdout)
         return {Workload(r["n_prompt"], r["n_gen"], r["n_depth"]): r["samples_ts"] for r in records}

@@ -155,7 +155,7 @@ class Tuner:
             planner = self._planner(candidate)
             if any(map(self._dispatcher.verify, case.work.trace(self._bench, planner))):
                 continue
-            self._bench.warm_up(case.work, 0.03)
+            self._bench.warm_up(case.work, 0.3)  # the GPU sat idle while NumPy verified
             before, after = duel(self._bench, case.work, rules, planner)
             if not beats(after, before):
                 continue
