@@ -59,7 +59,8 @@ void store_pairs_together(bool valid, Chunks target, uint width, uint column, ui
     uvec4 bytes;
     float sum = 0;
     UNROLL(quad, 4) {
-        const vec4 rounded = roundEven(vec4(neighbour_pairs[THREAD + 2 * quad], neighbour_pairs[THREAD + 2 * quad + 1]) * inverse);
+        const vec4 rounded =
+            roundEven(vec4(neighbour_pairs[THREAD + 2 * quad], neighbour_pairs[THREAD + 2 * quad + 1]) * inverse);
         const uvec4 low_bytes = uvec4(ivec4(rounded)) & 255u;
         bytes[quad] = low_bytes.x | low_bytes.z << 8 | low_bytes.y << 16 | low_bytes.w << 24;
         sum += sum_of(rounded);

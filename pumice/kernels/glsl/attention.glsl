@@ -58,7 +58,9 @@ uvec4 load_query(uint row, uint dim) {
 uint listed_page(uint key) { return pages.at[item.pages_at + min(key, item.end_key - 1) / PAGE_TOKENS]; }
 
 // The item names its first page, which saves a short context a trip to memory.
-uint page_of(uint key) { return min(key, item.end_key - 1) < item.first_key + PAGE_TOKENS ? item.first_page : listed_page(key); }
+uint page_of(uint key) {
+    return min(key, item.end_key - 1) < item.first_key + PAGE_TOKENS ? item.first_page : listed_page(key);
+}
 
 uint place_of(uint page, uint key) { return page * PAGE_TOKENS | min(key, item.end_key - 1) % PAGE_TOKENS; }
 
@@ -114,7 +116,8 @@ struct Partial {
 const Partial NOTHING = Partial(vec2(0), UNSEEN / 2, 0);
 
 Partial merged(Partial a, Partial b) {
-    const float largest = max(a.largest, b.largest), keep_a = exp2(a.largest - largest), keep_b = exp2(b.largest - largest);
+    const float largest = max(a.largest, b.largest), keep_a = exp2(a.largest - largest),
+                keep_b = exp2(b.largest - largest);
     return Partial(a.sums * keep_a + b.sums * keep_b, largest, a.weight * keep_a + b.weight * keep_b);
 }
 
@@ -129,14 +132,16 @@ uint split_row_index(uint split, uint row) {
 
 void store_split(uint row, uint dim, Partial partial) {
     split_results.at[split_row_index(item.split, row) + dim / 2] = partial.sums;
-    if (dim == 0) split_results.at[split_row_index(item.split, row) + HEAD_PAIRS] = vec2(partial.largest, partial.weight);
+    if (dim == 0)
+        split_results.at[split_row_index(item.split, row) + HEAD_PAIRS] = vec2(partial.largest, partial.weight);
 }
 
 // Hands over a pair of dimensions of a row. For a quantised output the whole workgroup must call it, in order.
 void emit_partial(uint row, uint dim, Partial partial) {
     const bool valid = row < item.rows;
     if (item.splits == 1) {
-        store_pairs_together(valid, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + dim, normalised(partial, row));
+        store_pairs_together(valid, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + dim,
+                             normalised(partial, row));
     } else if (valid) {
         store_split(row, dim, partial);
     }
@@ -145,7 +150,8 @@ void emit_partial(uint row, uint dim, Partial partial) {
 shared bool arrived_last[4];  // a whole chunk
 
 void buffer_barrier() {
-    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared, gl_SemanticsAcquireRelease);
+    controlBarrier(gl_ScopeWorkgroup, gl_ScopeWorkgroup, gl_StorageSemanticsBuffer | gl_StorageSemanticsShared,
+                   gl_SemanticsAcquireRelease);
 }
 
 // The last split to finish merges them all, in a fixed order, which saves a dispatch.
@@ -154,7 +160,8 @@ void merge_splits() {
     buffer_barrier();
     const uint counter = item.first_slot * KV_HEADS + KV_HEAD;
     if (THREAD == 0) {
-        arrived_last[0] = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer, gl_SemanticsAcquireRelease) == item.splits - 1;
+        arrived_last[0] = atomicAdd(arrivals.at[counter], 1, gl_ScopeDevice, gl_StorageSemanticsBuffer,
+                                    gl_SemanticsAcquireRelease) == item.splits - 1;
         if (arrived_last[0]) arrivals.at[counter] = 0;
     }
     buffer_barrier();
@@ -178,6 +185,7 @@ void merge_splits() {
             }
             all = merged(all, some);
         }
-        store_pairs_together(row < item.rows, outputs, output_width, row_column(row), row_head(row) * HEAD_SIZE + pair * 2, normalised(all, row));
+        store_pairs_together(row < item.rows, outputs, output_width, row_column(row),
+                             row_head(row) * HEAD_SIZE + pair * 2, normalised(all, row));
     }
 }

@@ -45,7 +45,8 @@ void load_queries() {
         }
         team_barrier();
         UNROLL(down, DOWN) UNROLL(i, 32 / MATRIX_K) {
-            coopMatLoad(own_queries[down * HELD_DEPTH + slab * (32 / MATRIX_K) + i], trays, matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);
+                coopMatLoad(own_queries[down * HELD_DEPTH + slab * (32 / MATRIX_K) + i], trays,
+                            matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);
         }
         team_barrier();
     }
@@ -76,14 +77,16 @@ void score_keys() {
         }
     }
     EACH_MATRIX(across, KEY_MATRICES) UNROLL(down, DOWN) {
-        coopMatStore(products[across * DOWN + down], trays, matrix_line(down) + across * MATRIX_N / 4, TRAY_LINE, BY_ROW);
+            coopMatStore(products[across * DOWN + down], trays, matrix_line(down) + across * MATRIX_N / 4, TRAY_LINE,
+                         BY_ROW);
     }
 }
 
 // A matrix loaded with each row's factor in every column lines up with the sums, whatever their order.
 void rescale(float keep) {
     weight *= keep;
-    for (uint chunk = own_part(); chunk < MATRIX_N / 4; chunk += ROW_LANES) trays[own_line() + chunk] = floatBitsToUint(vec4(keep));
+    for (uint chunk = own_part(); chunk < MATRIX_N / 4; chunk += ROW_LANES)
+        trays[own_line() + chunk] = floatBitsToUint(vec4(keep));
     team_barrier();
     UNROLL(down, DOWN) {
         Sums factors;
@@ -107,7 +110,8 @@ void weigh_keys(uint first_key) {
     }
     float top = largest;
     UNROLL(i, LANE_CHUNKS * 8) top = max(top, scores[i]);
-    [[unroll]] for (uint apart = TEAM_ROWS; apart < TEAM_SIZE; apart *= 2) top = max(top, subgroupShuffleXor(top, apart));
+    [[unroll]] for (uint apart = TEAM_ROWS; apart < TEAM_SIZE; apart *= 2)
+        top = max(top, subgroupShuffleXor(top, apart));
     if (subgroupOr(top - largest > SLACK)) {
         rescale(exp2(largest - top));
         largest = top;
@@ -129,8 +133,11 @@ void add_values() {
         UNROLL(down, DOWN) coopMatLoad(shares[down], trays, matrix_line(down) + i * MATRIX_K / 8, TRAY_LINE, BY_ROW);
         EACH_MATRIX(across, HEAD_ACROSS) {
             Right value;
-            coopMatLoad(value, block, VALUES_AT + across * MATRIX_N * VALUE_LINE + i * MATRIX_K / 8, VALUE_LINE, BY_COLUMN);
-            UNROLL(down, DOWN) sums[down * HEAD_ACROSS + across] = coopMatMulAdd(shares[down], value, sums[down * HEAD_ACROSS + across]);
+            coopMatLoad(value, block, VALUES_AT + across * MATRIX_N * VALUE_LINE + i * MATRIX_K / 8, VALUE_LINE,
+                        BY_COLUMN);
+            UNROLL(down, DOWN)
+                sums[down * HEAD_ACROSS + across] =
+                    coopMatMulAdd(shares[down], value, sums[down * HEAD_ACROSS + across]);
         }
     }
 }
@@ -155,7 +162,8 @@ void emit_rows() {
         team_barrier();
         [[dont_unroll]] for (uint pair = own_part(); pair < MATRIX_N / 2; pair += ROW_LANES) {
             const vec4 quad = uintBitsToFloat(trays[own_line() + pair / 2]);
-            emit_partial(own_row(), across * MATRIX_N + pair * 2, Partial(pair % 2 == 0 ? quad.xy : quad.zw, largest, weight));
+            emit_partial(own_row(), across * MATRIX_N + pair * 2,
+                         Partial(pair % 2 == 0 ? quad.xy : quad.zw, largest, weight));
         }
     }
 }

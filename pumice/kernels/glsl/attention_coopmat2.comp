@@ -18,7 +18,9 @@ Sums sums[SLABS], largest, weights;  // a row's weights are added up only at the
 float larger(const in float a, const in float b) { return max(a, b); }
 float added(const in float a, const in float b) { return a + b; }
 float raised(const in uint row, const in uint column, const in float a, const in float b) { return max(a, b); }
-float share(const in uint row, const in uint column, const in float score, const in float top) { return exp2(score - top); }
+float share(const in uint row, const in uint column, const in float score, const in float top) {
+    return exp2(score - top);
+}
 float scaled(const in uint row, const in uint column, const in float product) { return scaled_score(product); }
 
 float masked(const in uint row, const in uint column, const in float score, const in uint first_key) {
@@ -79,7 +81,8 @@ void emit_rows() {
         [[dont_unroll]] for (uint task = THREAD; task < BLOCK_ROWS * BLOCK_KEYS / 2; task += WORKGROUP) {
             const uint row = task / (BLOCK_KEYS / 2), pair = task % (BLOCK_KEYS / 2);
             const vec4 quad = uintBitsToFloat(block[row * RESULT_LINE + pair / 2]);
-            emit_partial(row, slab * BLOCK_KEYS + pair * 2, Partial(pair % 2 == 0 ? quad.xy : quad.zw, row_largest[row], row_weights[row]));
+            emit_partial(row, slab * BLOCK_KEYS + pair * 2,
+                         Partial(pair % 2 == 0 ? quad.xy : quad.zw, row_largest[row], row_weights[row]));
         }
     }
 }

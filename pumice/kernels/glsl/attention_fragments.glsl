@@ -39,9 +39,10 @@ Slab value_fragments(Slab loaded) {
     UNROLL(i, 4) loaded.chunks[i] = cached_halves(loaded.chunks[i], VALUE_BITS);
     Slab turned;
     UNROLL(i, 4) UNROLL(side, 2) {
-        const f16vec2 first = unpackFloat2x16(loaded.chunks[side * 2][i]), second = unpackFloat2x16(loaded.chunks[side * 2 + 1][i]);
-        turned.chunks[i][side] = packFloat2x16(f16vec2(first.x, second.x));
-        turned.chunks[i][side + 2] = packFloat2x16(f16vec2(first.y, second.y));
+            const f16vec2 first = unpackFloat2x16(loaded.chunks[side * 2][i]),
+                          second = unpackFloat2x16(loaded.chunks[side * 2 + 1][i]);
+            turned.chunks[i][side] = packFloat2x16(f16vec2(first.x, second.x));
+            turned.chunks[i][side + 2] = packFloat2x16(f16vec2(first.y, second.y));
     }
     return turned;
 }
@@ -72,7 +73,8 @@ void begin_rows(uint first_row) {
     largest = vec4(NOTHING.largest);
     weight = vec4(0);
     UNROLL(own, ROW_TILES * 2) UNROLL(i, SLABS * 2) {
-        own_queries[own * SLABS * 2 + i] = in_use(own) ? load_query(row_of(own), FIRST_DIM + i * 32 + THREAD % 4 * 8) : uvec4(0);
+            own_queries[own * SLABS * 2 + i] =
+                in_use(own) ? load_query(row_of(own), FIRST_DIM + i * 32 + THREAD % 4 * 8) : uvec4(0);
     }
     UNROLL(i, ROW_TILES * SLABS * 8) sums[i] = vec4(0);
 }
@@ -127,9 +129,12 @@ void weigh_keys() {
     largest = tops;
     weight *= keep;
     UNROLL(own, ROW_TILES * 2) {
-        if (in_use(own)) UNROLL(i, SLABS * 8) UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep[own];
+        if (in_use(own))
+            UNROLL(i, SLABS * 8)
+                UNROLL(side, 2) sums[own / 2 * SLABS * 8 + i][own % 2 * 2 + side] *= keep[own];
         UNROLL(octet, KEY_OCTETS) {
-            const vec2 shares = in_use(own) ? exp2(scores[own * KEY_OCTETS + octet] * score_unit() - largest[own]) : vec2(0);
+            const vec2 shares =
+                in_use(own) ? exp2(scores[own * KEY_OCTETS + octet] * score_unit() - largest[own]) : vec2(0);
             weight[own] += shares.x + shares.y;
             key_weights[own * KEY_OCTETS + octet] = packHalf2x16(shares);
         }
@@ -140,9 +145,11 @@ void add_values() {
     UNROLL(key_tile, KEY_TILES) UNROLL(i, SLABS * 4) {
         const uvec4 value = value_chunk(key_tile, i / 4, i % 4);
         UNROLL(which, 2) UNROLL(tile, ROW_TILES) {
-            const uint upper = tile * 2 * KEY_OCTETS + key_tile * 2, lower = upper + KEY_OCTETS, at = tile * SLABS * 8 + i * 2 + which;
-            sums[at] = multiply_add(uvec2(key_weights[upper], key_weights[upper + 1]), uvec2(key_weights[lower], key_weights[lower + 1]),
-                                    half_of(value, which), sums[at]);
+                const uint upper = tile * 2 * KEY_OCTETS + key_tile * 2, lower = upper + KEY_OCTETS,
+                           at = tile * SLABS * 8 + i * 2 + which;
+                sums[at] =
+                    multiply_add(uvec2(key_weights[upper], key_weights[upper + 1]),
+                                 uvec2(key_weights[lower], key_weights[lower + 1]), half_of(value, which), sums[at]);
         }
     }
 }

@@ -20,15 +20,20 @@ Slab loaded[OWN_SLABS];
 uint page;
 
 uint staged_index(uint slab, uint chunk) { return THREAD % 32 + (slab * 4 + chunk) * 32; }
-uvec4 key_chunk(uint key_tile, uint slab, uint chunk) { return staged_keys[staged_index(key_tile * SLABS + slab, chunk)]; }
-uvec4 value_chunk(uint key_tile, uint slab, uint chunk) { return staged_values[staged_index(key_tile * SLABS + slab, chunk)]; }
+uvec4 key_chunk(uint key_tile, uint slab, uint chunk) {
+    return staged_keys[staged_index(key_tile * SLABS + slab, chunk)];
+}
+uvec4 value_chunk(uint key_tile, uint slab, uint chunk) {
+    return staged_values[staged_index(key_tile * SLABS + slab, chunk)];
+}
 
 // Where subgroups outnumber slabs, the spare ones repeat a slab and store nothing.
 uint own_slab(uint i) { return (i * SUBGROUPS + THREAD / 32) % BLOCK_SLABS; }
 bool stores(uint i) { return BLOCK_SLABS % SUBGROUPS == 0 || i * SUBGROUPS + THREAD / 32 < BLOCK_SLABS; }
 
 void load_block(bool of_values, uint first_key) {
-    UNROLL(i, OWN_SLABS) loaded[i] = load_slab(of_values, page, first_key + own_slab(i) / SLABS * 16, own_slab(i) % SLABS);
+    UNROLL(i, OWN_SLABS)
+        loaded[i] = load_slab(of_values, page, first_key + own_slab(i) / SLABS * 16, own_slab(i) % SLABS);
 }
 
 void attend_block(uint first_key, bool masking) {
@@ -57,7 +62,8 @@ void main() {
     uint first_key = item.first_key;
     if (!MASKED && WINDOW == 0) {
         const uint seen_by_all = min(row_position(0), item.end_key - 1);
-        [[dont_unroll]] for (; first_key + BLOCK_KEYS <= seen_by_all; first_key += BLOCK_KEYS) attend_block(first_key, false);
+        [[dont_unroll]] for (; first_key + BLOCK_KEYS <= seen_by_all; first_key += BLOCK_KEYS)
+            attend_block(first_key, false);
     }
     [[dont_unroll]] do {
         attend_block(first_key, true);

@@ -6,7 +6,8 @@ shared vec2 part_weights[PARTS * BLOCK_ROWS];  // largest score, total weight
 void finish_parts() {
     barrier();
     for (uint first = 0; first < item.rows * HEAD_PAIRS; first += WORKGROUP) {
-        const uint row = (first + THREAD) / HEAD_PAIRS, pair = (first + THREAD) % HEAD_PAIRS, stored_row = min(row, item.rows - 1);
+        const uint row = (first + THREAD) / HEAD_PAIRS, pair = (first + THREAD) % HEAD_PAIRS,
+                   stored_row = min(row, item.rows - 1);
         Partial all = NOTHING;
         UNROLL(part, PARTS) all.largest = max(all.largest, part_weights[part * BLOCK_ROWS + stored_row].x);
         UNROLL(part, PARTS) {

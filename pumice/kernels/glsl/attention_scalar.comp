@@ -39,7 +39,8 @@ void score_block(uint first_key) {
             uvec4 stored[KEY_BATCH];
             UNROLL(i, KEY_BATCH) stored[i] = load_cached(keys, KEY_BITS, place, dim + i * 8);
             UNROLL(i, 8 * KEY_BATCH) {
-                products += block_queries[quad * HEAD_SIZE + dim + i] * cached_floats(stored[i / 8], KEY_BITS, i % 8 / 2)[i % 2];
+                products += block_queries[quad * HEAD_SIZE + dim + i] *
+                            cached_floats(stored[i / 8], KEY_BITS, i % 8 / 2)[i % 2];
             }
         }
         UNROLL(row, 4) products[row] = masked_score(scaled_score(products[row]), quad * 4 + row, key);
@@ -50,7 +51,8 @@ void score_block(uint first_key) {
 // A batch lies within one page.
 void load_values(uint first_key) {
     const uint page = page_of(first_key);
-    UNROLL(i, AHEAD) loaded_values[i] = load_cached(values, VALUE_BITS, place_of(page, first_key + i), THREAD % CHUNKS * 8);
+    UNROLL(i, AHEAD)
+        loaded_values[i] = load_cached(values, VALUE_BITS, place_of(page, first_key + i), THREAD % CHUNKS * 8);
 }
 
 void main() {
@@ -86,7 +88,8 @@ void main() {
 
     if (adds_values) UNROLL(row, 4) {
         const uint at = part * BLOCK_ROWS + quad * 4 + row;
-        UNROLL(pair, 4) part_sums[at * HEAD_PAIRS + chunk * 4 + pair] = vec2(sums[pair * 2][row], sums[pair * 2 + 1][row]);
+        UNROLL(pair, 4)
+            part_sums[at * HEAD_PAIRS + chunk * 4 + pair] = vec2(sums[pair * 2][row], sums[pair * 2 + 1][row]);
         if (chunk == 0) part_weights[at] = vec2(largest[row], weight[row]);
     }
     finish_parts();

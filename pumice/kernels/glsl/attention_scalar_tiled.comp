@@ -43,12 +43,15 @@ void score_keys(uint first_key) {
         UNROLL(row, 4) quad[row] = block_queries[(first + turn) * BLOCK_ROWS + row * ROW_QUADS + own_quad()];
         UNROLL(key, OWN_KEYS) {
             const uvec4 halves = block[own_key(key) * KEY_LINE + first + turn];
-            UNROLL(i, 8) UNROLL(row, 4) scores[key][row] = fma(element(quad[row], i), element(halves, i), scores[key][row]);
+            UNROLL(i, 8)
+                UNROLL(row, 4) scores[key][row] = fma(element(quad[row], i), element(halves, i), scores[key][row]);
         }
     }
     UNROLL(key, OWN_KEYS) UNROLL(row, 4) scores[key][row] = scaled_score(scores[key][row]);
     if (sees_all(0, BLOCK_ROWS - 1, first_key, BLOCK_KEYS)) return;
-    UNROLL(key, OWN_KEYS) UNROLL(row, 4) scores[key][row] = masked_score(scores[key][row], own_quad() * 4 + row, first_key + own_key(key));
+    UNROLL(key, OWN_KEYS)
+        UNROLL(row, 4)
+            scores[key][row] = masked_score(scores[key][row], own_quad() * 4 + row, first_key + own_key(key));
 }
 
 void weigh_keys() {

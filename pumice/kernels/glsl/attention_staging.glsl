@@ -24,9 +24,13 @@ void load_block(uint page, uint first_key) {
         const uint index = round * WORKGROUP + THREAD;
         const uvec2 at = index < PATCHES ? key_patch(index) : value_patch(index);
         if (index < PATCHES) {
-            UNROLL(i, 8) next_patches[round * 8 + i] = load_cached(keys, KEY_BITS, place_of(page, first_key + at.x + i), at.y * 8);
+            UNROLL(i, 8)
+                next_patches[round * 8 + i] =
+                    load_cached(keys, KEY_BITS, place_of(page, first_key + at.x + i), at.y * 8);
         } else if (index < 2 * PATCHES) {
-            UNROLL(i, 8) next_patches[round * 8 + i] = load_cached(values, VALUE_BITS, place_of(page, first_key + at.x + i), at.y * 8);
+            UNROLL(i, 8)
+                next_patches[round * 8 + i] =
+                    load_cached(values, VALUE_BITS, place_of(page, first_key + at.x + i), at.y * 8);
         }
     }
 }
@@ -37,7 +41,8 @@ void stage_values(uint round, uvec2 at) {
     UNROLL(dim, 8) {
         uvec4 turned;
         UNROLL(i, 4) {
-            turned[i] = packFloat2x16(f16vec2(unpackFloat2x16(halves[2 * i][dim / 2])[dim % 2], unpackFloat2x16(halves[2 * i + 1][dim / 2])[dim % 2]));
+            turned[i] = packFloat2x16(f16vec2(unpackFloat2x16(halves[2 * i][dim / 2])[dim % 2],
+                                              unpackFloat2x16(halves[2 * i + 1][dim / 2])[dim % 2]));
         }
         block[VALUES_AT + (at.y * 8 + dim) * VALUE_LINE + at.x / 8] = turned;
     }
@@ -47,7 +52,8 @@ void stage_block() {
     UNROLL(round, THREAD_PATCHES) {
         const uint index = round * WORKGROUP + THREAD;
         const uvec2 at = key_patch(index);
-        if (index < PATCHES) UNROLL(i, 8) block[(at.x + i) * KEY_LINE + at.y] = cached_halves(next_patches[round * 8 + i], KEY_BITS);
+        if (index < PATCHES)
+            UNROLL(i, 8) block[(at.x + i) * KEY_LINE + at.y] = cached_halves(next_patches[round * 8 + i], KEY_BITS);
         else if (index < 2 * PATCHES) stage_values(round, value_patch(index));
     }
 }

@@ -17,7 +17,9 @@ const uint BATCH = 4;  // loads in flight
 
 shared uint next_places[EXPERTS], bucket_counts[EXPERTS], filled;
 
-#define EACH_EXPERT(expert) [[unroll]] for (uint round = 0, expert = THREAD; round < ROUNDS; round++, expert += WORKGROUP) if (expert < EXPERTS)
+#define EACH_EXPERT(expert)                                                                        \
+    [[unroll]] for (uint round = 0, expert = THREAD; round < ROUNDS; round++, expert += WORKGROUP) \
+        if (expert < EXPERTS)
 
 void visit_picks(bool placing) {
     for (uint first = THREAD; first < picks; first += BATCH * WORKGROUP) {
@@ -47,6 +49,9 @@ void main() {
     }
     barrier();
     visit_picks(true);
-    EACH_EXPERT(expert) for (uint place = next_places[expert]; place < ends[round] * columns; place++) work.at[place] = PADDING;
-    for (uint place = filled * columns + THREAD; place < buckets * columns; place += WORKGROUP) work.at[place] = PADDING;
+    EACH_EXPERT(expert) {
+        for (uint place = next_places[expert]; place < ends[round] * columns; place++) work.at[place] = PADDING;
+    }
+    for (uint place = filled * columns + THREAD; place < buckets * columns; place += WORKGROUP)
+        work.at[place] = PADDING;
 }

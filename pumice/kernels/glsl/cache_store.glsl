@@ -28,7 +28,8 @@ void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
     const float zero = float(1 << bits - 1), scale = isnan(checksum) ? checksum : extreme / (bits == 8 ? 127 : -8);
     uint word = 0;
     for (uint i = 0; i < 16 / bits; i++) {
-        const uvec2 quants = uvec2(clamp(roundEven(pairs[THREAD + i] * (scale == 0 ? 0 : 1 / scale)) + zero, 0, 2 * zero - 1));
+        const uvec2 quants =
+            uvec2(clamp(roundEven(pairs[THREAD + i] * (scale == 0 ? 0 : 1 / scale)) + zero, 0, 2 * zero - 1));
         word |= (quants.x | quants.y << 16) << i * bits;
     }
     cache.at[cache_index(bits, place, head, dim)] = word;

@@ -27,8 +27,10 @@ uint field_of(uint word, uint width, uint lane, uint row) { return word >> lane 
 uint odd_scale_codes(Cell cell) {
     uint codes = 0x00010001;
     UNROLL(row, 2) {
-        const uint nibbles = field_of(cell.scales, SCALE_BITS, cell.lane, row) >> (SCALE_BITS == 8 ? cell.lane % 2 * 4 : 0);
-        codes |= (SCALE_BITS == 0 ? field_of(cell.highs, HIGH_BITS, cell.lane, row) >> 12 & 7 : nibbles & 15) << 16 * row + 1;
+        const uint nibbles =
+            field_of(cell.scales, SCALE_BITS, cell.lane, row) >> (SCALE_BITS == 8 ? cell.lane % 2 * 4 : 0);
+        codes |= (SCALE_BITS == 0 ? field_of(cell.highs, HIGH_BITS, cell.lane, row) >> 12 & 7 : nibbles & 15)
+                 << 16 * row + 1;
     }
     return codes;
 }

@@ -1,6 +1,7 @@
 // What every kernel starts with: buffers are reached by address, and the workgroup size is a constant.
 // Keep && and || out of `const` initialisers: the compiler turns them into branches, which makes invalid SPIR-V.
-// Size shared variables in whole chunks: some drivers pack them tightly, and then cannot load the next one's chunks whole.
+// Size shared variables in whole chunks: some drivers pack them tightly, and then cannot load the next
+// one's chunks whole.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 

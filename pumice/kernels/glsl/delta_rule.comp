@@ -54,7 +54,8 @@ uint history_index(uint cell, uint age) { return (head_start(cell) + SIZE * QUAD
 
 uint own_pair() {
     const uint role = THREAD / (SIZE / 2);
-    const uint head = role < VALUE ? role * key_heads + HEAD % key_heads : 2 * key_heads + (role - VALUE) * HEADS + HEAD;
+    const uint head =
+        role < VALUE ? role * key_heads + HEAD % key_heads : 2 * key_heads + (role - VALUE) * HEADS + HEAD;
     return head * (SIZE / 2) + THREAD % (SIZE / 2);
 }
 
@@ -121,7 +122,8 @@ void advance(uint token) {
     if (THREAD < SIZE) {
         const uint quad = THREAD / 4, within = THREAD % 4, at = mixed_index(token, VALUE, THREAD);
         vec2 recalled = vec2(0);
-        UNROLL(part, PARTS) recalled += vec2(key_reads[part * QUADS + quad][within], query_reads[part * QUADS + quad][within]);
+        UNROLL(part, PARTS)
+            recalled += vec2(key_reads[part * QUADS + quad][within], query_reads[part * QUADS + quad][within]);
         recalled *= factor.x;
         const float correction = (mixed[at] - recalled.x * factor.z) * (factor.y * factor.z);
         corrections[THREAD] = correction;

@@ -104,10 +104,13 @@ void emit_pair(uint row, uint column, vec2 sums, vec2 up, Extras extras) {
 
 // Load several before emitting any: otherwise each pair waits for its own trip to memory.
 Extras extras_to_emit(uint row, uint column) {
-    return load_extras(first_row + min(row, rows - 16 * TILES_PER_OUTPUT + row % 16), first_column + min(column, columns - 1));
+    return load_extras(first_row + min(row, rows - 16 * TILES_PER_OUTPUT + row % 16),
+                       first_column + min(column, columns - 1));
 }
 
-void emit_pair(uint row, uint column, vec2 sums, vec2 up) { emit_pair(row, column, sums, up, extras_to_emit(row, column)); }
+void emit_pair(uint row, uint column, vec2 sums, vec2 up) {
+    emit_pair(row, column, sums, up, extras_to_emit(row, column));
+}
 
 // The steps of K that this workgroup's split covers, in multiples of `unit`.
 uvec2 split_steps(uint steps, uint unit) {

@@ -20,7 +20,8 @@ void main() {
     vec2 result = vec2(0);
     if (row < rows) {
         const Extras extras = load_extras(row, column);
-        result = finish_pair(row, column, total(row, column), EPILOGUE == GATED ? total(row + 16, column) : vec2(0), extras);
+        result =
+            finish_pair(row, column, total(row, column), EPILOGUE == GATED ? total(row + 16, column) : vec2(0), extras);
     }
     if (EPILOGUE == GATED) store_pairs_together(row < rows, outputs, output_width, column, output_row(row), result);
 }

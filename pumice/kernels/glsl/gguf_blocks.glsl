@@ -43,7 +43,8 @@ uint block_quants(uint row, uint column) {
     case Q4_0: case Q4_1: case IQ4_NL: case MXFP4:
         return nibbles_at(block + BLOCK_BYTES - 16 + c % 16, c / 16);
     case Q5_0: case Q5_1:
-        return nibbles_at(block + BLOCK_BYTES - 16 + c % 16, c / 16) | spread_bits(word_at(block + BLOCK_BYTES - 20) >> c) << 4;
+        return nibbles_at(block + BLOCK_BYTES - 16 + c % 16, c / 16) |
+               spread_bits(word_at(block + BLOCK_BYTES - 20) >> c) << 4;
     case Q8_0:
         return word_at(block + 2 + c);
     case Q2_K:

@@ -5,6 +5,7 @@ uvec4 cached_halves(uvec4 stored, uint bits) {
     const f16vec2 zero = unpackFloat2x16(0x64006400 + (0x00010001 << bits - 1));
     const f16vec2 scale = unpackFloat2x16(stored.w >> stored.z).xx;
     uvec4 halves;
-    UNROLL(pair, 4) halves[pair] = packFloat2x16((unpackFloat2x16(cached_quants(stored, bits, pair) | 0x64006400) - zero) * scale);
+    UNROLL(pair, 4)
+        halves[pair] = packFloat2x16((unpackFloat2x16(cached_quants(stored, bits, pair) | 0x64006400) - zero) * scale);
     return halves;
 }

@@ -15,6 +15,7 @@ layout(push_constant) uniform Arguments {
 void main() {
     const uint head = gl_WorkGroupID.x, token = gl_WorkGroupID.y, column = token * gl_NumWorkGroups.x + head;
     if (THREAD == 0) work.at[head * gl_NumWorkGroups.y + token] = token < tokens ? work_word(head, column) : PADDING;
-    const vec2 pair = source.at[min(column, tokens * gl_NumWorkGroups.x - 1) * (stride / 2) + min(THREAD, width / 2 - 1)];
+    const vec2 pair =
+        source.at[min(column, tokens * gl_NumWorkGroups.x - 1) * (stride / 2) + min(THREAD, width / 2 - 1)];
     store_pairs_together(token < tokens && THREAD < width / 2, outputs, width, column, THREAD * 2, pair);
 }

@@ -35,7 +35,8 @@ vec2 mixed(uint pair) {
 }
 
 void main() {
-    const uint row = (gl_WorkGroupID.x * WORKGROUP_PAIRS + THREAD) * 2, column = gl_WorkGroupID.y, dim = row % HEAD_SIZE;
+    const uint row = (gl_WorkGroupID.x * WORKGROUP_PAIRS + THREAD) * 2, column = gl_WorkGroupID.y,
+               dim = row % HEAD_SIZE;
     const bool valid = THREAD < WORKGROUP_PAIRS && row < QUERY_WIDTH + (QUERIES_ONLY ? 0 : 2 * KV_WIDTH);
     const bool is_query = row < QUERY_WIDTH, is_value = row >= QUERY_WIDTH + KV_WIDTH;
     const vec2 rotation = rotations.at[(column * HEAD_SIZE + dim) / 2];

@@ -15,7 +15,8 @@ layout(push_constant) uniform Arguments {
 shared float squares[WORKGROUP];
 
 void main() {
-    const uint column = gl_WorkGroupID.x, pair = min(THREAD, width / 2 - 1), at = (column * all_layers + first) / 2 + pair;
+    const uint column = gl_WorkGroupID.x, pair = min(THREAD, width / 2 - 1),
+               at = (column * all_layers + first) / 2 + pair;
     const vec2 own = projected.at[at], gate = gates.at[column * width / 2 + pair];
     const vec2 factors = norm_weights.at[pair], looked_up = embedded.at[at];
     squares[THREAD] = THREAD < width / 2 ? dot(own, own) : 0;
@@ -23,6 +24,7 @@ void main() {
     float sum = 0;
     UNROLL(i, WORKGROUP) sum += squares[i];
     const vec2 slope = 1.5957691216 * (gate + 0.044715 * gate * gate * gate);
-    const vec2 result = gate / (1 + exp(min(-slope, 80))) * (own * inversesqrt(sum / width + epsilon) * factors + looked_up);
+    const vec2 result =
+        gate / (1 + exp(min(-slope, 80))) * (own * inversesqrt(sum / width + epsilon) * factors + looked_up);
     store_pairs_together(THREAD < width / 2, outputs, width, column, THREAD * 2, result);
 }

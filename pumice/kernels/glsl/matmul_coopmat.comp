@@ -41,25 +41,32 @@ uint staged_column(uint round) { return (round * WORKGROUP + THREAD) / 32 * 8 + 
 
 void load_inputs(uint step, uint slice) {
     UNROLL(i, THREAD_CHUNKS) if (has_task(i, INPUT_CHUNKS)) {
-        next_inputs[i] = inputs.at[half_chunk_index(STEPS, input_column(staged_column(i)), 0) + step * 64 + slice * 32 + THREAD % 4];
+            next_inputs[i] = inputs.at[half_chunk_index(STEPS, input_column(staged_column(i)), 0) + step * 64 +
+                                       slice * 32 + THREAD % 4];
     }
 }
 
 void stage_inputs(uint slice) {
-    UNROLL(i, THREAD_CHUNKS) if (has_task(i, INPUT_CHUNKS)) staged[column_line(slice, staged_column(i)) + THREAD % 4] = next_inputs[i];
+    UNROLL(i, THREAD_CHUNKS)
+        if (has_task(i, INPUT_CHUNKS)) staged[column_line(slice, staged_column(i)) + THREAD % 4] = next_inputs[i];
 }
 
 void stage_cell(Cell cell, uint tile, uint slice) {
-    UNROLL(row, 2) staged[row_line(slice, tile * 16 + cell_lane() / 4 * 2 + row) + THREAD % 4] = half_chunk(cell, cell_lane(), row, slice);
+    UNROLL(row, 2)
+        staged[row_line(slice, tile * 16 + cell_lane() / 4 * 2 + row) + THREAD % 4] =
+            half_chunk(cell, cell_lane(), row, slice);
 }
 
 void multiply_slice(uint slice) {
     EACH_MATRIX(part, 32 / MATRIX_K) {
         Left left[DOWN];
-        EACH_MATRIX(i, DOWN) coopMatLoad(left[i], staged, row_line(slice, team_row() + i * MATRIX_M) + part * MATRIX_K / 8, LINE, BY_ROW);
+        EACH_MATRIX(i, DOWN)
+            coopMatLoad(left[i], staged, row_line(slice, team_row() + i * MATRIX_M) + part * MATRIX_K / 8, LINE,
+                        BY_ROW);
         EACH_MATRIX(j, ACROSS) {
             Right right;
-            coopMatLoad(right, staged, column_line(slice, team_column() + j * MATRIX_N) + part * MATRIX_K / 8, LINE, BY_COLUMN);
+            coopMatLoad(right, staged, column_line(slice, team_column() + j * MATRIX_N) + part * MATRIX_K / 8, LINE,
+                        BY_COLUMN);
             EACH_MATRIX(i, DOWN) sums[i * ACROSS + j] = coopMatMulAdd(left[i], right, sums[i * ACROSS + j]);
         }
     }
@@ -76,7 +83,8 @@ vec2 row_gains(uint row) {
 
 // A thread takes one pair of rows at a time, in a few columns.
 void emit_piece(uint piece_row, uint piece_column) {
-    const uint pairs = PIECE_ROWS / 2 / TILES_PER_OUTPUT, batch = CEIL_DIV(pairs * MATRIX_N, TEAM_SIZE) % 4 == 0 ? 4 : 1;
+    const uint pairs = PIECE_ROWS / 2 / TILES_PER_OUTPUT,
+               batch = CEIL_DIV(pairs * MATRIX_N, TEAM_SIZE) % 4 == 0 ? 4 : 1;
     [[dont_unroll]] for (uint task = TEAM_LANE; task < pairs * MATRIX_N / batch; task += TEAM_SIZE) {
         const uint row = task % pairs / 8 * 16 * TILES_PER_OUTPUT + task % 8 * 2, column = task / pairs * batch;
         const uint up_row = row + 16 * (TILES_PER_OUTPUT - 1);
@@ -99,7 +107,8 @@ void main() {
     [[dont_unroll]] for (uint piece = 0; piece < pieces_down * ACROSS; piece++) {
         // Sums stay in registers only while every index into them is a constant.
         EACH_MATRIX(j, ACROSS) EACH_MATRIX(i, DOWN) if (j * pieces_down + i / matrices == piece) {
-            coopMatStore(sums[i * ACROSS + j], staged, TEAM * PIECE_CHUNKS + i % matrices * MATRIX_M / 4, PIECE_LINE, BY_COLUMN);
+                    coopMatStore(sums[i * ACROSS + j], staged, TEAM * PIECE_CHUNKS + i % matrices * MATRIX_M / 4,
+                                 PIECE_LINE, BY_COLUMN);
         }
         team_barrier();
         emit_piece(team_row() + piece % pieces_down * PIECE_ROWS, team_column() + piece / pieces_down * MATRIX_N);

@@ -40,7 +40,8 @@ void multiply_tiles() {
     const vec2 up_gains = load_gains(weights, weight_tile(own_tile(up_tile)), THREAD % 8 * 4);
     // One copy of the epilogue compiles much sooner than one for each column.
     [[dont_unroll]] for (uint column = 0; column < TILE_COLUMNS; column++) {
-        emit_tile_pair(row, column, sums[column] * gains, sums[up_tile * TILE_COLUMNS + column] * up_gains, tile_extras(row, column));
+        emit_tile_pair(row, column, sums[column] * gains, sums[up_tile * TILE_COLUMNS + column] * up_gains,
+                       tile_extras(row, column));
     }
 }
 

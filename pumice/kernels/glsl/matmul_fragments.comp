@@ -38,7 +38,8 @@ void load_stage(uint first_step) {
     UNROLL(i, THREAD_CHUNKS) {
         const uint chunk = i * WORKGROUP + THREAD;
         const uint column = first_column + gl_WorkGroupID.x * TILE_COLUMNS + chunk / (64 * AHEAD) * 8;
-        const uint at = BUCKETED ? scattered_chunks[i] + first_step * 64 : (column / 8 * STEPS + first_step) * 64 + chunk % (64 * AHEAD);
+        const uint at = BUCKETED ? scattered_chunks[i] + first_step * 64
+                                 : (column / 8 * STEPS + first_step) * 64 + chunk % (64 * AHEAD);
         if (stages_chunk(i)) next_inputs[i] = inputs.at[at];
     }
 }
@@ -70,24 +71,29 @@ vec2 pair_of(uint tile, uint own) {
 uint own_row(uint tile) { return (first_tile() + tile) * 16 + THREAD % 32 / 4 * 2; }
 
 // A lane has two columns of each octet.
-uint own_column(uint own) { return gl_WorkGroupID.x * TILE_COLUMNS + (first_octet() + own / 2) * 8 + THREAD % 4 * 2 + own % 2; }
+uint own_column(uint own) {
+    return gl_WorkGroupID.x * TILE_COLUMNS + (first_octet() + own / 2) * 8 + THREAD % 4 * 2 + own % 2;
+}
 
 const uint OUTPUT_TILES = TILES / TILES_PER_OUTPUT;
 const uint BATCH_COLUMNS = 16 / TILES;
 
 void emit_sums() {
     vec2 gains[TILES];
-    UNROLL(tile, TILES) gains[tile] = load_gains(weights, own_tile(tile), THREAD % 32) * (half_weight_unit() * HALF_HEADROOM);
+    UNROLL(tile, TILES)
+        gains[tile] = load_gains(weights, own_tile(tile), THREAD % 32) * (half_weight_unit() * HALF_HEADROOM);
     UNROLL(batch, CEIL_DIV(2 * OCTETS, BATCH_COLUMNS)) {
         Extras extras[BATCH_COLUMNS * OUTPUT_TILES];
         UNROLL(i, BATCH_COLUMNS * OUTPUT_TILES) {
-            extras[i] = extras_to_emit(own_row(i % OUTPUT_TILES * TILES_PER_OUTPUT), own_column(batch * BATCH_COLUMNS + i / OUTPUT_TILES));
+            extras[i] = extras_to_emit(own_row(i % OUTPUT_TILES * TILES_PER_OUTPUT),
+                                       own_column(batch * BATCH_COLUMNS + i / OUTPUT_TILES));
         }
         UNROLL(i, BATCH_COLUMNS * OUTPUT_TILES) {
             const uint own = batch * BATCH_COLUMNS + i / OUTPUT_TILES;
             const uint tile = i % OUTPUT_TILES * TILES_PER_OUTPUT, up_tile = tile + TILES_PER_OUTPUT - 1;
             if (own < 2 * OCTETS) {
-                emit_pair(own_row(tile), own_column(own), pair_of(tile, own) * gains[tile], pair_of(up_tile, own) * gains[up_tile], extras[i]);
+                emit_pair(own_row(tile), own_column(own), pair_of(tile, own) * gains[tile],
+                          pair_of(up_tile, own) * gains[up_tile], extras[i]);
             }
         }
     }

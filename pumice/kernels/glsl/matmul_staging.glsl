@@ -20,7 +20,9 @@ void multiply_slice(uint slice);
 Cell cells[THREAD_CELLS], next_cells[THREAD_CELLS];
 
 void load_cells(uint step) {
-    UNROLL(i, THREAD_CELLS) next_cells[i] = load_cell(weights, weight_tile(min(i * WORKGROUP + THREAD, TILE_CELLS - 1) / 32), step, cell_lane());
+    UNROLL(i, THREAD_CELLS)
+        next_cells[i] =
+            load_cell(weights, weight_tile(min(i * WORKGROUP + THREAD, TILE_CELLS - 1) / 32), step, cell_lane());
 }
 
 // With two buffers, slices alternate between them and need only one barrier each.
@@ -34,7 +36,8 @@ void multiply_split(uint buffers) {
         UNROLL(i, THREAD_CELLS) cells[i] = next_cells[i];
         UNROLL(slice, SLICES) {
             if (buffers == 1) barrier();
-            UNROLL(i, THREAD_CELLS) if (has_task(i, TILE_CELLS)) stage_cell(cells[i], (i * WORKGROUP + THREAD) / 32, slice);
+            UNROLL(i, THREAD_CELLS)
+                if (has_task(i, TILE_CELLS)) stage_cell(cells[i], (i * WORKGROUP + THREAD) / 32, slice);
             stage_inputs(slice);
             // Cells of floats take too many registers to hold two steps of them.
             if (slice == (QUANTISED ? 0 : SLICES - 1)) load_cells(next_step);

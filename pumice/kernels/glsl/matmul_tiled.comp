@@ -39,8 +39,12 @@ uint own_tile(uint tile) { return own_octet() / COLUMN_THREADS * THREAD_TILES + 
 uint own_column(uint column) { return column * COLUMN_THREADS + own_octet() % COLUMN_THREADS; }
 
 // Indices into what is staged: of a row of the cell that this thread decodes, and of what it multiplies.
-uint cell_row_index(uint tile, uint row) { return cell_lane() % 4 * GROUP_STRIDE + tile * 16 + row * 8 + cell_lane() / 4; }
-uint own_row_index(uint group, uint row) { return group * GROUP_STRIDE + own_tile(row / 2) * 16 + row % 2 * 8 + own_pair(); }
+uint cell_row_index(uint tile, uint row) {
+    return cell_lane() % 4 * GROUP_STRIDE + tile * 16 + row * 8 + cell_lane() / 4;
+}
+uint own_row_index(uint group, uint row) {
+    return group * GROUP_STRIDE + own_tile(row / 2) * 16 + row % 2 * 8 + own_pair();
+}
 uint own_column_index(uint group, uint column) { return group * TILE_COLUMNS + own_column(column); }
 
 #define EACH_GROUP(group, stride) \
@@ -56,7 +60,8 @@ uint own_column_index(uint group, uint column) { return group * TILE_COLUMNS + o
 #endif
 
 void load_inputs(uint step, uint slice) {
-    UNROLL(i, LOADED_COLUMNS) if (has_task(i, TILE_COLUMNS)) load_column(i, input_column(i * WORKGROUP + THREAD), step * 64, slice);
+    UNROLL(i, LOADED_COLUMNS)
+        if (has_task(i, TILE_COLUMNS)) load_column(i, input_column(i * WORKGROUP + THREAD), step * 64, slice);
 }
 
 void stage_inputs(uint slice) {
@@ -79,7 +84,8 @@ void main() {
         Extras extras[THREAD_COLUMNS];
         UNROLL(column, THREAD_COLUMNS) extras[column] = tile_extras(row, own_column(column));
         UNROLL(column, THREAD_COLUMNS) {
-            emit_tile_pair(row, own_column(column), pair_of(tile, column) * gains, pair_of(up_tile, column) * up_gains, extras[column]);
+            emit_tile_pair(row, own_column(column), pair_of(tile, column) * gains, pair_of(up_tile, column) * up_gains,
+                           extras[column]);
         }
     }
 }

@@ -22,7 +22,9 @@ shared float pair_squares[STARTS_NORM ? WORKGROUP : 1];
 uint row_tile(uint tile) { return min(ROW_GROUP * TILES + tile, rows / 16 - 1); }
 uint own_tile(uint tile) { return expert_tile(row_tile(tile)); }
 uint tile_column(uint column) { return BUCKETED ? min(column, TILE_COLUMNS - 1) : column; }
-uint batch_column(uint column) { return first_column + min(COLUMN_GROUP * TILE_COLUMNS + tile_column(column), columns - 1); }
+uint batch_column(uint column) {
+    return first_column + min(COLUMN_GROUP * TILE_COLUMNS + tile_column(column), columns - 1);
+}
 uint own_column(uint column) { return source_column(batch_column(column)); }
 uint unclamped_step(uint turn) { return (MERGED ? THREAD / 32 % TEAMS : THREAD / 32) * TEAM_STEPS + turn; }
 uint own_step(uint turn) { return RAGGED ? min(unclamped_step(turn), STEPS - 1) : unclamped_step(turn); }
@@ -79,7 +81,8 @@ void store_squares(bool valid, uint row, uint column, vec2 pair) {
 void end_epilogue(Extras extras) {
     barrier();
     UNROLL(round, CEIL_DIV(TILE_COLUMNS * OUTPUT_PAIRS, WORKGROUP)) {
-        const uint result = round * WORKGROUP + THREAD, local_column = result / OUTPUT_PAIRS, tile = result_tile(result);
+        const uint result = round * WORKGROUP + THREAD, local_column = result / OUTPUT_PAIRS,
+                   tile = result_tile(result);
         const uint word = !BUCKETED ? 0 : round == 0 ? extras.place : word_at(batch_column(local_column));
         const uint row = result_row(result), column = target_column(batch_column(local_column), word);
         const bool valid = local_column < TILE_COLUMNS && COLUMN_GROUP * TILE_COLUMNS + local_column < columns
@@ -92,6 +95,7 @@ void end_epilogue(Extras extras) {
         }
         if (STARTS_NORM) store_squares(valid, row, column, pair);
         if (STARTS_NORM) pair *= extras.norm_weights;
-        if (STARTS_NORM || EPILOGUE == GATED) store_pairs_together(valid, outputs, output_width, column, output_row(row), pair);
+        if (STARTS_NORM || EPILOGUE == GATED)
+            store_pairs_together(valid, outputs, output_width, column, output_row(row), pair);
     }
 }

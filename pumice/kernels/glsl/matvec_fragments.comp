@@ -66,7 +66,8 @@ void main() {
         const uint column = octet * 8 + lane % 4 * 2 + side;
         const vec2 pair = vec2(sums[tile * OCTETS + octet][side], sums[tile * OCTETS + octet][side + 2]);
         if (column < TILE_COLUMNS) {
-            partial_sums[partial_index(THREAD / 32, column, tile, lane / 4)] = pair * gains[tile] * (half_weight_unit() * HALF_HEADROOM);
+            partial_sums[partial_index(THREAD / 32, column, tile, lane / 4)] =
+                pair * gains[tile] * (half_weight_unit() * HALF_HEADROOM);
         }
     }
     end_epilogue(extras);

@@ -10,7 +10,8 @@ layout(constant_id = 3) const uint SPLITS = 0;
 layout(constant_id = 4) const bool BIASED = false;
 layout(constant_id = 5) const bool POST_NORMED = false;
 layout(constant_id = 6) const bool GATHERED = false;
-layout(constant_id = 7) const bool MIXED = false;  // the shares are experts' results, [column][share], each with a weight
+// The shares are experts' results, [column][share], each with a weight.
+layout(constant_id = 7) const bool MIXED = false;
 layout(constant_id = 8) const bool FRESH = false;  // the row starts at zero
 
 layout(push_constant) uniform Arguments {
@@ -80,6 +81,7 @@ void main() {
     UNROLL(round, ROUNDS) own_squares += dot(row[round], row[round]);
     const float scale = NORMALISED ? inverse_rms(own_squares) : 1;
     UNROLL(round, ROUNDS) {
-        store_pairs_together(inside(round), outputs, WIDTH, column, own_pair(round) * 2, row[round] * scale * factors[round]);
+        store_pairs_together(inside(round), outputs, WIDTH, column, own_pair(round) * 2,
+                             row[round] * scale * factors[round]);
     }
 }

@@ -11,7 +11,8 @@ void stage_column(uint slot, uint column) {
 }
 
 void stage_cell(Cell cell, uint tile, uint slice) {
-    UNROLL(row, 2) staged_weights[cell_row_index(tile, row)] = floatBitsToUint(float_weights(cell, cell_lane(), row, slice));
+    UNROLL(row, 2)
+        staged_weights[cell_row_index(tile, row)] = floatBitsToUint(float_weights(cell, cell_lane(), row, slice));
 }
 
 void multiply_slice(uint slice) {

@@ -35,7 +35,8 @@ void stage_cell(Cell cell, uint tile, uint slice) {
         uvec4 bytes;
         UNROLL(quad, 4) bytes[quad] = centred_quants(cell, row, quad);
         staged_weights[cell_row_index(tile, row)] = bytes;
-        weight_factors[cell_row_index(tile, row)] = vec2(row_scales(cell, cell_lane())[row], signed_offsets(cell, cell_lane())[row]);
+        weight_factors[cell_row_index(tile, row)] =
+            vec2(row_scales(cell, cell_lane())[row], signed_offsets(cell, cell_lane())[row]);
     }
 }
 

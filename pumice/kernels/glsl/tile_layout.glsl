@@ -26,7 +26,8 @@ layout(constant_id = 20) const uint TILE_BYTES = 0;
 
 // Codebook formats have planes of narrow fields, one field for each row and 32 columns.
 layout(constant_id = 21) const uint CODEBOOK_WORDS = 0;
-layout(constant_id = 22) const uint SCALE_BITS = 16;  // in a field of the scales plane; with 0, the highs have the scale
+// In a field of the scales plane. With 0, the highs have the scale.
+layout(constant_id = 22) const uint SCALE_BITS = 16;
 layout(constant_id = 23) const uint HIGH_BITS = 0;    // in a field of the plane with the indices' bits past the eighth
 layout(constant_id = 24) const uint HIGHS_AT = 0;
 layout(constant_id = 25) const uint ADDRESS_AT = 0;

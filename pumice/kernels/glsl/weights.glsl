@@ -16,7 +16,8 @@ Cell load_cell(ReadChunks weights, uint tile, uint step, uint lane) {
     ReadWords words = ReadWords(weights);
     const uint first_pair = tile * (TILE_BYTES / 8), first_word = tile * (TILE_BYTES / 4);
     Cell cell;
-    UNROLL(chunk, CELL_CHUNKS) cell.chunks[chunk] = weights.at[tile * (TILE_BYTES / 16) + chunk_index(step, chunk, lane)];
+    UNROLL(chunk, CELL_CHUNKS)
+        cell.chunks[chunk] = weights.at[tile * (TILE_BYTES / 16) + chunk_index(step, chunk, lane)];
     if (HAS_CRUMBS) cell.crumbs = pairs.at[first_pair + crumbs_index(step, lane)];
     if (HAS_BITS) cell.bits = words.at[first_word + bits_index(step, lane)];
     if (QUANTISED && SCALE_BITS != 0) cell.scales = words.at[first_word + scales_index(step, lane)];
