@@ -2,9 +2,9 @@
 
 import logging
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, AliasChoices, Field
+from pydantic import AfterValidator, AliasChoices, Field, model_validator
 from pydantic_core import to_json
 
 from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
@@ -72,12 +72,21 @@ class ResponseFormat(JsonSchemaFormat):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchemaFormat | None = None
 
+    @model_validator(mode="after")
+    def _loses_no_schema(self) -> Self:
+        if self.type == "text" and (self.json_schema or self.schema_ is not None):
+            raise ValueError("has a schema, so its type should be 'json_schema'")
+        if self.type == "json_schema" and self._given() is None:
+            raise ValueError("needs the schema under a key named schema")
+        return self
+
+    def _given(self) -> JSON | None:
+        inner = self.json_schema.schema_ if self.json_schema else None
+        return self.schema_ if inner is None else inner
+
     def wanted(self) -> JSON | None:
         """The schema that the reply must meet."""
-        schema = self.json_schema.schema_ if self.json_schema else self.schema_
-        if self.type == "text":
-            return None
-        return {"type": "object"} if schema is None else schema
+        return {"type": "object"} if self.type == "json_object" and self._given() is None else self._given()
 
 
 class GenerationFields(Fields):

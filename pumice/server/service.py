@@ -34,7 +34,9 @@ class Service:
         self.on_finished: list[Callable[[Usage], None]] = []  # told of each choice that ran to its end
         self.open = 0  # choices in the engine, and requests that wait for a worker
         self.workers = ThreadPoolExecutor(WORKERS, "pumice-request")  # for heavy work, so that light work need not wait
-        self._template_kwargs = dict(options.chat_template_kwargs)
+        self._template_kwargs = checked_kwargs(options.chat_template_kwargs)
+        if options.reasoning not in ("auto", "on", "off"):
+            raise FieldError("reasoning", "should be 'auto', 'on' or 'off'")
         if options.reasoning != "auto":
             self._template_kwargs["enable_thinking"] = options.reasoning == "on"
         self.tokenizer.warm()
@@ -65,7 +67,7 @@ class Service:
         fields = body.over(self.defaults)
         conversation = replace(
             conversation,
-            template_kwargs=self._template_kwargs | dict(conversation.template_kwargs),
+            template_kwargs=self._template_kwargs | checked_kwargs(conversation.template_kwargs),
             reasoning_format=reasoning_format or self.options.reasoning_format,
             json_schema=one_constraint(fields),
             gbnf=fields.grammar or None,
@@ -190,6 +192,12 @@ class Service:
         if len(biases) > MAX_LOGIT_BIASES:
             raise FieldError("logit_bias", f"may name at most {MAX_LOGIT_BIASES} tokens")
         return tuple(biases.items())
+
+
+def checked_kwargs(kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if isinstance(kwargs.get("enable_thinking"), str):  # to a template, "false" is true
+        raise FieldError("chat_template_kwargs.enable_thinking", "should be true or false, without quotes")
+    return dict(kwargs)
 
 
 def one_constraint(fields: GenerationFields) -> dict[str, Any] | None:

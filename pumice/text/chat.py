@@ -125,11 +125,15 @@ class Chat:
             raise PumiceError(f"reasoning_format must be one of {', '.join(_REASONING_FORMATS)}")
         tools, callable_tools, required = self._tools(request)
         template = self._template
+        has_form = request.json_schema is not None or request.gbnf is not None
+        # Left to itself, a model may miss a strict tool's schema, or call a tool that is shown but not allowed.
+        promised = len(callable_tools) < len(tools) or any(tool["function"].get("strict") for tool in request.tools)
         reply = ReplyFormat(
             template.thinking,
             calls=template.calls if callable_tools else None,
             tools=callable_tools,
-            structured=not required and (request.json_schema is not None or request.gbnf is not None),
+            structured=has_form and not required,
+            strict=promised and bool(callable_tools) and not (has_form or required),
             reasoning_format=_REASONING_FORMATS[request.reasoning_format],
             parallel=request.parallel_tool_calls,
         )
@@ -139,7 +143,7 @@ class Chat:
             raise PumiceError("the messages or tools are nested too deeply") from None
 
         grammar = None
-        if required:
+        if required or reply.strict:
             grammar = reply_grammar(self._tokenizer, reply)
         elif reply.structured:
             grammar = reply_grammar(self._tokenizer, reply, schema=request.json_schema, gbnf=request.gbnf)
@@ -170,7 +174,7 @@ class Chat:
             parameters = {name: parameters[name] for name in names}
         if choice == "required" and not parameters:
             raise PumiceError("tool_choice is required, but there are no tools")
-        return ([], {}, False) if choice == "none" else (tools, parameters, choice == "required")
+        return ([], {}, False) if choice == "none" or not parameters else (tools, parameters, choice == "required")
 
     def _render(self, request: ChatRequest, tools: list[Message], reply: ReplyFormat) -> tuple[str, ReplyFormat]:
         template, thinking = self._template, self._template.thinking

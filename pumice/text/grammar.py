@@ -37,16 +37,20 @@ def reply_grammar(
     schema: Mapping[str, Any] | None = None,
     gbnf: str | None = None,
 ) -> str:
-    """Thinking if the model may, then calls of the reply's tools or an answer in the given form."""
+    """Thinking if the model may, then calls of the reply's tools, or an answer in the given form or in none."""
     field = "the JSON schema" if schema is not None else "the grammar" if gbnf is not None else "a tool's parameters"
     lark, thinking, lead, options = _Lark(vocabulary), reply.thinking, "", []
+    header = thinking.answer_open if thinking and reply.start != "answer" else ()
+    free = _free_text(lark, reply) if reply.strict else ""
     try:
         if schema is not None or gbnf is not None:
             answer = lark.json(schema) if gbnf is None else lark.rule(f"%lark {{\n{_from_gbnf(gbnf)}\n}}")
-            header = thinking.answer_open if thinking and reply.start != "answer" else ()
             options.append(f"{lark.fixed(header)} {answer}")
+        elif free:
+            options.append(f"{lark.fixed(header)} {free}")
         if reply.calls:
-            options.append(_calls(lark, reply.calls, reply.tools, reply.parallel))
+            before = "" if thinking and thinking.answer_open else free  # there, a call is a message of its own
+            options.append(_calls(lark, reply.calls, reply.tools, reply.parallel, before))
     except RecursionError:
         raise PumiceError(f"{field}: nested too deeply") from None
     if thinking and reply.start in ("turn", "thinking"):
@@ -54,7 +58,10 @@ def reply_grammar(
         gap = "" if thinking.answer_open else _GAP
         lead += f" {gap}"
         if reply.start == "turn":
-            lead = f"({gap} {lark.fixed(thinking.open)} {lead})?"
+            opening = f"{gap} {lark.fixed(thinking.open[:1])}"
+            if free and not lark.is_control(thinking.open[0]):  # as two terminals, free text would run past the gap
+                opening = lark.terminal(opening)
+            lead = f"({opening} {lark.fixed(thinking.open[1:])} {lead})?"
     grammar = "\n".join([f"start: {lead} ({' | '.join(options)})", *lark.rules])
     if len(grammar) > MAX_GRAMMAR_CHARACTERS:
         raise PumiceError(f"{field}: over the limit of {MAX_GRAMMAR_CHARACTERS} characters")
@@ -135,21 +142,25 @@ class _Lark:
             self.define(self._names[body, attributes], body, attributes)
         return self._names[body, attributes]
 
+    def terminal(self, body: str) -> str:
+        self.rules.append(f"{(name := f'T{len(self.rules)}')}: {body}")
+        return name
+
     def fixed(self, parts: Parts) -> str:
         """Text, in which a part that spells a control token must be that token."""
         items = []
-        for is_control, run in groupby(filter(None, parts), self._is_control):
+        for is_control, run in groupby(filter(None, parts), self.is_control):
             words = list(run)
             items += (
                 [f"<[{self._vocabulary.ids[word]}]>" for word in words] if is_control else [_quoted("".join(words))]
             )
         return " ".join(items)
 
-    def text_until(self, marker: str) -> str:
-        """Any text, and then the marker's first appearance."""
-        if self._is_control(marker):
-            return f"{self.rule(_ANY_TEXT)} {self.fixed((marker,))}"
-        return self.rule(f"{_ANY_TEXT} {_quoted(marker)}", "[lazy]")
+    def text_until(self, marker: str, text: str = _ANY_TEXT) -> str:
+        """The text, and then the marker's first appearance."""
+        if self.is_control(marker):
+            return f"{self.rule(text)} {self.fixed((marker,))}"
+        return self.rule(f"{text} {_quoted(marker)}", "[lazy]")
 
     def raw_string(self, schema: Mapping[str, Any], end: Parts) -> str:
         """A string that is written with no quotes or escapes, and then the parts that end it."""
@@ -157,9 +168,9 @@ class _Lark:
         if not (demands := _string_demands(schema)):
             return f"{self.text_until(end[at])} {self.fixed(end[at + 1 :])}"
         # One terminal, because the lexer is greedy and would run on into the ending.
-        text = at + (not self._is_control(end[at]))
+        text = at + (not self.is_control(end[at]))
         demands.append(f"~({_ANY_TEXT} {_quoted(end[at])} {_ANY_TEXT})")
-        self.rules.append(f"{(name := f'T{len(self.rules)}')}: ({' & '.join(demands)}) {self.fixed(end[:text])}")
+        name = self.terminal(f"({' & '.join(demands)}) {self.fixed(end[:text])}")
         return f"{name} {self.fixed(end[text:])}"
 
     def json(self, schema: Any, root: Mapping[str, Any] | None = None) -> str:
@@ -172,7 +183,7 @@ class _Lark:
         options = {**_JSON_OPTIONS, "lenient": root is not None, "coerce_one_of": root is not None}
         return self.rule("%json " + json.dumps({**closed({**shared, **schema}), "x-guidance": options}))
 
-    def _is_control(self, part: str) -> bool:
+    def is_control(self, part: str) -> bool:
         return part in self._vocabulary.ids and self._vocabulary.is_control(self._vocabulary.ids[part])
 
 
@@ -194,7 +205,18 @@ def _string_demands(schema: Mapping[str, Any]) -> list[str]:
     return [demand for demand in demands if not _fault_in(f"start: TEXT\nTEXT: {demand}")]
 
 
-def _calls(lark: _Lark, calls: CallFormat, tools: Mapping[str, Mapping[str, Any]], parallel: bool) -> str:
+def _free_text(lark: _Lark, reply: ReplyFormat) -> str:
+    """Any text that does not open as thinking does, or as a call that no marker announces."""
+    openings = [_quoted(reply.thinking.open[0])] if reply.thinking else []
+    if reply.calls and not reply.calls.trigger:
+        openings.append(r'/\{\s*"(name|type|parameters)"/')
+        if reply.thinking and reply.start != "answer":
+            openings.append(r"/\s/")  # or it would take the gap after the thinking, and no call could follow that
+    return lark.terminal(" & ".join([_ANY_TEXT, *(rf"~(/\s*/ {opening} {_ANY_TEXT})" for opening in openings)]))
+
+
+def _calls(lark: _Lark, calls: CallFormat, tools: Mapping[str, Mapping[str, Any]], parallel: bool, before: str) -> str:
+    """`before` is the text that may precede them, if any."""
     options = []
     for name, schema in tools.items():
         head, tail = (name, *calls.after_name), ""
@@ -210,9 +232,13 @@ def _calls(lark: _Lark, calls: CallFormat, tools: Mapping[str, Mapping[str, Any]
             head = (f'{{"name": {_quoted(name)}, "{calls.arguments_key}": ',)
             tail += r' (/, "id": "[a-zA-Z0-9]{9}"/)? "}"' if calls.short_ids else ' "}"'
         options.append(f"{lark.fixed(head)} {tail}")
-    call = lark.rule(f"{lark.fixed(calls.open)} ({' | '.join(options)}) {lark.fixed(calls.close)}")
-    more = f"({lark.fixed(calls.separator)} {call})*" if parallel and not calls.one_per_turn else ""
-    return f"{lark.fixed(calls.list_open)} {call} {more} {lark.fixed(calls.list_close)}"
+    call = lark.rule(f"({' | '.join(options)}) {lark.fixed(calls.close)}")
+    more = f"({lark.fixed(calls.separator + calls.open)} {call})*" if parallel and not calls.one_per_turn else ""
+    opening = calls.list_open + calls.open
+    lead = lark.fixed(opening)
+    if before and opening:
+        lead = f"{lark.text_until(opening[0], before)} {lark.fixed(opening[1:])}"
+    return f"{lead} {call} {more} {lark.fixed(calls.list_close)}"
 
 
 def _as_object(parameters: Mapping[str, Any]) -> Mapping[str, Any]:

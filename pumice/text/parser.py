@@ -29,6 +29,7 @@ class ReplyFormat:
     tools: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # each one's parameters, by name
     parallel: bool = True  # otherwise, whatever follows the first call is dropped
     structured: bool = False  # the answer follows a grammar, so nothing inside it is a call
+    strict: bool = False  # the answer is free, but its calls follow a grammar
     reasoning_format: str = "deepseek"  # or "none": leave it in the content; or "deepseek-legacy": both
 
 

@@ -62,6 +62,11 @@ def nested(depth):
         (CHAT, {"tool_choice": "sometimes"}, "tool_choice: should be 'auto', 'none' or 'required' or an object"),
         (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0].function.name: is required"),
         (CHAT, {"response_format": {"type": "xml"}}, "response_format.type: "),
+        (CHAT, {"response_format": {"schema": {}}}, "response_format: has a schema, so its type"),
+        (CHAT, {"response_format": {"type": "json_schema", "json_schema": {"enum": [1]}}}, "response_format: needs"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema"}}}, "text.format: needs the schema"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, "chat_template_kwargs.enable_thinking: "),
+        (TEXT, {"add_special_tokens": False}, "add_special_tokens: is not supported"),
         (CHAT, {"mirostat": 2}, "mirostat: is not supported; leave it out or set it to 0"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions: is not supported"),
         (CHAT, {"samplers": ["temperature", "top_k"]}, "samplers: "),
@@ -173,12 +178,23 @@ def test_built_in_tools_are_left_out_beside_the_client_s_own(api, path, built_in
     assert "shell" in api.prompt and "web_search" not in api.prompt
 
 
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+def test_a_strict_tool_s_arguments_are_enforced(api, path, strict):
+    schema = {"properties": {"colour": {"enum": ["teal"]}}}
+    function = {"name": "paint", "strict": strict, "input_schema" if path == MESSAGES else "parameters": schema}
+    api.post(path, **GOOD[path], tools=[{"function": function} if path == CHAT else function])
+    assert ("teal" in (api.request.grammar or "")) == strict
+    assert "teal" in api.prompt and "strict" not in api.prompt
+
+
+@pytest.mark.parametrize("mode", ["auto", "required"])
 @pytest.mark.parametrize("path", [CHAT, RESPONSES])
-def test_tool_choice_may_allow_some_of_the_tools(api, path):
+def test_tool_choice_may_allow_some_of_the_tools(api, path, mode):
     def tools(*names):
         return [{"type": "function"} | ({"function": {"name": n}} if path == CHAT else {"name": n}) for n in names]
 
-    allowed = {"mode": "required", "tools": tools("red", "blue")}
+    allowed = {"mode": mode, "tools": tools("red", "blue")}
     choice = {"type": "allowed_tools"} | ({"allowed_tools": allowed} if path == CHAT else allowed)
     api.post(path, **GOOD[path], tools=tools("red", "green", "blue"), tool_choice=choice)
     assert [name in api.request.grammar for name in ("red", "green", "blue")] == [True, False, True]

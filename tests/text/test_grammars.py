@@ -85,6 +85,25 @@ def test_required_calls_allow_what_the_family_writes_and_no_text(family, markers
         assert not accepts(grammar, wrong, markers)
 
 
+@pytest.mark.parametrize("markers", ["user-defined", "control", None])
+@pytest.mark.parametrize("family", CALLS)
+def test_strict_calls_leave_the_answer_free_and_allow_no_wrong_call(family, markers):
+    (thinking, thought), calls = thinking_of(family), TWO_CALLS[family]
+    grammar = reply_grammar(model(markers)[0], ReplyFormat(thinking, calls=CALLS[family], tools=TOOLS, strict=True))
+    header = "".join(thinking.answer_open)
+    for reply in (header + "Hello <b> [1]", header + '{"a": 1}', calls):
+        assert accepts(grammar, reply, markers)
+        assert accepts(grammar, thought + reply, markers)
+    if markers != "control":
+        assert accepts(grammar, thought.replace("see", f"use {CALLS[family].trigger} tags") + header + "No.", markers)
+    if CALLS[family].trigger and not header:
+        assert accepts(grammar, "I will look.\n" + calls, markers)
+    for wrong in (calls.replace("get_weather", "other"), calls.replace("2", "two"), calls.replace("city", "town")):
+        assert not accepts(grammar, wrong, markers)
+        assert not accepts(grammar, thought + wrong, markers)
+        assert not accepts(grammar, thought + "I will look.\n" + wrong, markers) or not CALLS[family].trigger
+
+
 @pytest.mark.parametrize("markers", ["user-defined", "control"])
 @pytest.mark.parametrize("family", CALLS)
 def test_whatever_a_required_call_allows_parses_and_validates(family, markers):

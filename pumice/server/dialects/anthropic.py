@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Annotated, ClassVar, Literal
 
+from pydantic import Field
 from pydantic_core import from_json
 
 from pumice.engine.protocol import Usage
@@ -11,14 +12,13 @@ from pumice.server.dialects.blocks import Block, BlockReply
 from pumice.server.dialects.conversation import (
     READS_TEXT,
     ConversationFields,
+    Function,
     History,
-    Name,
     Text,
     TextPart,
     chat_message,
     effort_kwargs,
     function_call,
-    function_tool,
     named_choice,
     only,
     plain,
@@ -72,10 +72,8 @@ class Turn(Fields):
             )
 
 
-class AnthropicTool(Fields):
-    name: Name
-    description: str = ""
-    input_schema: JSON | None = None
+class AnthropicTool(Function):
+    parameters: JSON | None = Field(None, alias="input_schema")
 
 
 class AnthropicToolChoice(Fields):
@@ -130,7 +128,7 @@ class MessagesBody(ConversationFields):
             kwargs["enable_thinking"] = self.thinking.type != "disabled"
         return ChatRequest(
             messages=messages,
-            tools=[function_tool(tool.name, tool.description, tool.input_schema) for tool in self.tools],
+            tools=[tool.as_tool() for tool in self.tools],
             tool_choice=translated.get(choice.type, choice.type),
             parallel_tool_calls=not choice.disable_parallel_tool_use,
             template_kwargs=kwargs | self.chat_template_kwargs,

@@ -1,6 +1,7 @@
 """OpenAI's /v1/completions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import ClassVar
 
 from pumice.engine.protocol import TokenLogprobs
 from pumice.server.body import Items
@@ -36,6 +37,8 @@ class CompletionBody(ChoiceFields):
     suffix: str = ""
     echo: bool = False
     logprobs: Alternatives | bool = False
+
+    refused: ClassVar[Mapping[str, tuple[object, ...]]] = {**ChoiceFields.refused, "add_special_tokens": (True,)}
 
     def job(self, service: Service) -> Job:
         prompts = [self._encode(prompt, service) for prompt in each_prompt(self.prompt)]

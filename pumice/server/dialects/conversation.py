@@ -78,14 +78,10 @@ class Function(Fields):
     name: Name
     description: str = ""
     parameters: JSON | None = None
+    strict: bool = False
 
     def as_tool(self) -> JSON:
-        return function_tool(self.name, self.description, self.parameters)
-
-
-def function_tool(name: str, description: str, parameters: JSON | None) -> JSON:
-    parameters = {"type": "object", "properties": {}} if parameters is None else parameters
-    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+        return {"type": "function", "function": dict(self)}
 
 
 def function_call(call_id: str, name: str, arguments: str | JSON) -> JSON:
