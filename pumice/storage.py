@@ -2,7 +2,7 @@
 
 import logging
 import os
-import tempfile
+import secrets
 from pathlib import Path
 
 import platformdirs
@@ -17,9 +17,12 @@ def cache_dir() -> Path:
 def write_atomically(path: Path, data: bytes) -> None:
     """A reader, or another server writing at once, sees the old file or the new one and never a part."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=path.parent, prefix=f".{path.name}.", delete=False) as draft:
-        draft.write(data)
-    os.replace(draft.name, path)
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(8)}")
+    try:
+        draft.write_bytes(data)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)  # or a full disk would gain one at every try
 
 
 def save_cache(path: Path, data: bytes) -> None:
