@@ -94,7 +94,7 @@ ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
             choice("auto", "deepseek", "deepseek-legacy", "none"), "none leaves thoughts in the content"),
     ],
     "Defaults for requests": [
-        ("-n --predict --n-predict N $N_PREDICT", "request.n_predict", whole(-1), "tokens to generate (-1: no limit)"),
+        ("-n --predict --n-predict N $N_PREDICT", "request.n_predict", whole(-2), "tokens to generate (-1: no limit)"),
         ("--temp --temperature X", "request.temperature", number(0), "0 is greedy"),
         ("--top-k N $TOP_K", "request.top_k", whole(-1), "0 is off"),
         ("--top-p X", "request.top_p", number(0, 1), "1 is off"),
@@ -111,6 +111,7 @@ ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
         ("--dry-sequence-breaker TEXT", "request.dry_sequence_breakers", one, "or none; may be repeated"),
         ("-l --logit-bias TOKEN+BIAS", "request.logit_bias", bias, "such as 15043-1.5; may be repeated"),
         ("-r --reverse-prompt TEXT", "request.stop", one, "a stop string; may be repeated"),
+        ("-e --escape / --no-escape", "escape", boolean, r"read \n and the like in -r and breakers (on)"),
         ("--ignore-eos", "request.ignore_eos", boolean, "never end before the token limit"),
         ("--grammar GBNF", "request.grammar", text, "constrain replies"),
         ("--grammar-file FILE", "request.grammar", file_text, "the same, from a file"),
@@ -198,7 +199,7 @@ WITHOUT_EFFECT = {
         --xtc-threshold X; --dynatemp-exp X; --mirostat-lr X; --mirostat-ent X; --adaptive-decay X""",
     "it has no meaning here": """
         -to --timeout SECONDS $TIMEOUT; --sleep-idle-seconds N; --sse-ping-interval N; --props $ENDPOINT_PROPS;
-        --tags TAGS $TAGS; --reuse-port $REUSE_PORT; -e --escape / --no-escape; --log-colors [on|off|auto];
+        --tags TAGS $TAGS; --reuse-port $REUSE_PORT; --log-colors [on|off|auto];
         -lv --verbosity --log-verbosity N; --log-prefix / --no-log-prefix; --log-timestamps / --no-log-timestamps;
         --ui-config --webui-config JSON; --ui-config-file --webui-config-file FILE; --models-max N;
         --models-autoload / --no-models-autoload""",

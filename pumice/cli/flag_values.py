@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Callable
@@ -19,6 +20,13 @@ def text(value: str) -> str:
 
 def one(value: str) -> tuple[str]:
     return (text(value),)
+
+
+def unescaped(value: str) -> str:
+    """Reads the backslash escapes that llama.cpp does. Any other stays as it is."""
+    escapes = re.compile(rb"\\(?:[nrt'\"\\]|x[0-9a-fA-F]{2})")
+    spelled = escapes.sub(lambda found: found[0].decode("unicode_escape").encode("latin-1"), os.fsencode(value))
+    return os.fsdecode(spelled)
 
 
 def words(value: str, separator: str = ",") -> tuple[str, ...]:

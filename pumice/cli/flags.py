@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from pumice.cli.flag_table import IMPLEMENTED, KV_TYPES, REFUSED, WITHOUT_EFFECT, Implemented
-from pumice.cli.flag_values import BOOLEANS
+from pumice.cli.flag_values import BOOLEANS, unescaped
 from pumice.errors import PumiceError
 from pumice.server.settings import Settings
 
@@ -125,6 +125,9 @@ def same_value(given: str, harmless: str | None) -> bool:
 def settle(values: dict[str, Any], notes: list[str]) -> Settings:
     """Resolves the flags that are not simply one field of Settings."""
     requests = {key.removeprefix("request."): values.pop(key) for key in list(values) if key.startswith("request.")}
+    if values.pop("escape", True):
+        for key in requests.keys() & {"stop", "dry_sequence_breakers"}:
+            requests[key] = tuple(map(unescaped, requests[key]))
     if requests.get("dry_sequence_breakers") == ("none",):
         requests["dry_sequence_breakers"] = ()
     values["request_defaults"] = {key: list(v) if isinstance(v, tuple) else v for key, v in requests.items()}

@@ -72,6 +72,9 @@ def test_a_flag_beats_its_variable():
         ("--api-prefix llm/", {"api_prefix": "/llm"}),
         ("--rules a --rules b --deterministic", {"rule_files": ("a", "b"), "deterministic": True}),
         ("-l 5+1 -l 7-inf -r x", {"request_defaults": {"logit_bias": [(5, 1.0), (7, False)], "stop": ["x"]}}),
+        (r"-r '\né:\xc3\xa9\\n\d' -n -2", {"request_defaults": {"stop": ["\né:é\\n\\d"], "n_predict": -2}}),
+        (r"--dry-sequence-breaker '\n'", {"request_defaults": {"dry_sequence_breakers": ["\n"]}}),
+        (r"-r '\n' --no-escape", {"request_defaults": {"stop": ["\\n"]}}),
         ("--mirostat 0 --typical 1.0 --rope-freq-base 0 --reasoning-budget -1", {}),
     ],
 )
