@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from pumice.bench.tables import markdown
-from pumice.cli.kernel_options import AsJson, Profile, progress_bar, step_launches, unloaded_model
-from pumice.cli.model_options import Device, Model, Repo, Rules
+from pumice.cli.kernel_options import Profile, progress_bar, step_launches, unloaded_model
+from pumice.cli.model_options import AsJson, Device, Model, Repo, Rules
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.workloads import Bench, CopyWork, ProductWork, Workload, workloads_of
 from pumice.errors import PumiceError

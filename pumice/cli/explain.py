@@ -10,8 +10,8 @@ from typing import Annotated
 
 from typer import Option
 
-from pumice.cli.kernel_options import AsJson, Profile, step_launches, unloaded_model
-from pumice.cli.model_options import Device, Model, Repo, Rules
+from pumice.cli.kernel_options import Profile, step_launches, unloaded_model
+from pumice.cli.model_options import AsJson, Device, Model, Repo, Rules
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Planner
 from pumice.errors import PumiceError

@@ -17,7 +17,6 @@ from pumice.models.sources import open_checkpoint
 from pumice.models.tracing import Limits, Tracer
 
 Profile = Annotated[str | None, Option(help="Choose kernels as for this GPU: a profile's name, or a saved file.")]
-AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
 MOST_SEQUENCES = 64
 
 
