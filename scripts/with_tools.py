@@ -40,7 +40,7 @@ SYSTEM_PACKAGES = {
     "apk": ("apk add vulkan-loader mesa-vulkan-swrast", "vulkan-validation-layers"),
     "brew": ("brew install vulkan-loader molten-vk", "vulkan-validationlayers"),
 }
-HAS_DEVICE = "from pumice.gpu.adapters import list_adapters; assert any(not a.obstacle for a in list_adapters())"
+ANY_ADAPTER = "from pumice.gpu.adapters import list_adapters; assert any({} for adapter in list_adapters())"
 
 
 def say(message: str) -> None:
@@ -137,18 +137,25 @@ def install_from_system(validation: bool) -> None:
 
 
 def has_device() -> bool:
-    return succeeds(PYTHON, "-c", HAS_DEVICE, quiet=True)
+    return succeeds(PYTHON, "-c", ANY_ADAPTER.format("not adapter.obstacle"), quiet=True)
+
+
+def keeps_own_driver() -> bool:
+    """A distribution's lavapipe can be ten times slower than a recent one, so it stays only beside a GPU or if named."""
+    lists_gpu = succeeds(PYTHON, "-c", ANY_ADAPTER.format("adapter.facts.device_type != 'software'"), quiet=True)
+    return (lists_gpu or "VK_DRIVER_FILES" in os.environ) and has_device()
 
 
 def main(job: str, *command: str) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036
         sys.exit("setup: pumice needs Python 3.11 or newer; name one, as in: make serve PYTHON=python3.12")
     install_python_packages("[test]" if job in ("test", "lint") else "")
-    if job == "serve" and not has_device():
-        say("no usable Vulkan driver was found, so Mesa's software driver will run the model on the CPU")
+    if job == "serve" and not keeps_own_driver():
+        say("no Vulkan driver offers a usable GPU, so Mesa's software driver will run the model on the CPU")
         if not (use_lavapipe() and has_device()):
             os.environ.pop("VK_DRIVER_FILES", None)
-            install_from_system(validation=False)
+            if not has_device():
+                install_from_system(validation=False)
     elif job == "test":
         if not (use_lavapipe() and use_validation_layer()):
             install_from_system(validation=True)
