@@ -141,7 +141,7 @@ def has_device() -> bool:
 
 
 def keeps_own_driver() -> bool:
-    """A distribution's lavapipe can be ten times slower than a recent one, so it stays only beside a GPU or if named."""
+    """An old lavapipe is ten times slower than a recent one, so the system's stays only beside a GPU or if named."""
     lists_gpu = succeeds(PYTHON, "-c", ANY_ADAPTER.format("adapter.facts.device_type != 'software'"), quiet=True)
     return (lists_gpu or "VK_DRIVER_FILES" in os.environ) and has_device()
 

@@ -181,7 +181,9 @@ def test_nvidia_takes_the_fragment_kernels(profile):
     vector, matrix = "matvec_fragments", "matmul_fragments"
     expected = {(8193, 8): vector, (8193, 9): matrix, (8192, 9): vector, (8192, 32): vector, (8192, 33): matrix}
     assert {(m, n): plan(profile, matmul(n, m=m)).kernel.name for m, n in expected} == expected
-    assert constant("workgroup", profile, matmul(1, m=8192)) == 4 * constant("workgroup", profile, matmul(1, m=8193))
+    for n in (1, 4 if profile == "h100" else 8):
+        small, large = (constant("workgroup", profile, matmul(n, m=m)) for m in (8192, 8193))
+        assert small == 4 * large
 
 
 @pytest.mark.parametrize(

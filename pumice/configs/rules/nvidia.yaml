@@ -29,6 +29,7 @@ rules:
 
   - id: nvidia-batch-workgroup
     when: {vendor: nvidia, kernel: matvec_fragments, n: 5.., m: ..8192, k: 1024..}
+    unless: {n: ..8, cores: ..99}
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, q4_k 6144x8x4096: 8.7 us against 10.0 with 512 threads"}
 
