@@ -130,6 +130,8 @@ class Choice:
         self.request = replace(job.choices[index], id=next(request_ids))
         self._generation, self._index = generation, index
         self._detokenizer = Detokenizer(tokenizer, job.stops, job.chat.shown if job.chat else frozenset())
+        # A token that ends the text is no part of it. Control tokens are left to the detokenizer: one may be a stop.
+        self._silent = {token for token in self.request.stop_tokens if not tokenizer.is_control(token)}
         self._lines = (
             LineLimit(job.least_indent, job.most_seconds) if job.least_indent or job.most_seconds > 0 else None
         )
@@ -184,7 +186,7 @@ class Choice:
         self._tokens.append(token)
         if logprobs:
             self._logprobs.append(logprobs)
-        if text := self._detokenizer.push([token]):
+        if token not in self._silent and (text := self._detokenizer.push([token])):
             self._release(text, event)
 
     def _close_thinking(self, event: Event) -> bool:

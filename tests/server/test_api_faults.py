@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scripted import wait_until
 
+from pumice.engine.validation import MAX_DRY_ALLOWED_LENGTH
 from pumice.server import bulk, limits, transport
 from pumice.server.body import Fields
 from pumice.server.dialects.anthropic import MessagesBody
@@ -80,6 +81,7 @@ def nested(depth):
         (TEXT, {"prompt": [1, 1.5]}, "prompt[1]: "),
         (TEXT, {"logit_bias": {"99999": 1}}, "logit_bias: token id 99999"),
         (TEXT, {"logit_bias": [[7]]}, "logit_bias[0][1]: is required"),
+        (TEXT, {"dry_allowed_length": MAX_DRY_ALLOWED_LENGTH + 1}, "dry_allowed_length: "),
         (TEXT, {"n": 0}, "n: "),
         (TEXT, {"prompt": ["a", "b"], "n": limits.MAX_CHOICES}, "n: prompts times n"),
         (TEXT, {"stop": ["a"] * (limits.MAX_STOP_STRINGS + 1)}, "stop: "),

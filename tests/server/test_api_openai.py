@@ -267,3 +267,12 @@ def test_models(api):
     with pytest.raises(openai.APIStatusError) as error:
         api.openai.embeddings.create(model="any", input="hi")
     assert error.value.status_code == 501
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_token_is_left_out_of_the_text(api, stream):
+    api.say("one,", end="")
+    fields = {"prompt": "hi", "stop_token_ids": [ord(",")]}
+    replies = api.events("/v1/completions", **fields) if stream else [api.post("/v1/completions", **fields)]
+    assert "".join(reply["choices"][0]["text"] for reply in replies) == "one"
+    assert (replies[-1]["choices"][0]["finish_reason"], replies[-1]["usage"]["completion_tokens"]) == ("stop", 4)
