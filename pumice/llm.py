@@ -17,6 +17,7 @@ from pumice.server.body import Fields
 from pumice.server.dialects.chat import ChatBody, assistant_message
 from pumice.server.dialects.completions import CompletionBody
 from pumice.server.errors import JSON
+from pumice.server.fields import BUDGET_NAMES, GenerationFields
 from pumice.server.generation import Generation
 from pumice.server.job import Event, Job
 from pumice.server.launch import running_service
@@ -55,6 +56,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         if unknown := settings.keys() - {item.name for item in fields(Settings)}:
             raise PumiceError(f"unknown setting: {', '.join(sorted(unknown))}")
+        check_names(GenerationFields, settings.get("request_defaults", {}))
         if model is not None:
             on_hub = isinstance(model, str) and REPOSITORY.fullmatch(model) and not os.path.exists(model)
             settings["hf_repo" if on_hub else "model"] = os.path.expanduser(model)
@@ -137,11 +139,15 @@ class LLM:
             self._loop.call_soon(generation.cancel)
 
 
-def checked(body_type: type[Body], options: JSON, **given: object) -> Body:
+def check_names(body_type: type[Fields], options: JSON) -> None:
     """Unlike over HTTP, an unknown name is an error: here it can only be a slip."""
-    known = body_type.model_fields.keys() | body_type.refused.keys()
+    known = {*body_type.model_fields, *body_type.refused, *BUDGET_NAMES}
     if unknown := options.keys() - (known - NOT_OPTIONS):
         raise PumiceError(f"unknown option: {', '.join(sorted(unknown))}")
+
+
+def checked(body_type: type[Body], options: JSON, **given: object) -> Body:
+    check_names(body_type, options)
     data = {name: list(value) if isinstance(value, tuple) else value for name, value in (options | given).items()}
     return body_type.from_data(data)
 

@@ -4,6 +4,7 @@ import re
 import sys
 from contextlib import closing, suppress
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from rich.console import Console
 
@@ -19,7 +20,10 @@ TERMINAL_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's te
 def run_chat(settings: Settings) -> None:
     """With piped input, answers it as one message and exits."""
     console = Console(markup=False, emoji=False, highlight=False, soft_wrap=True)
-    with LLM(**asdict(replace(settings, slots=settings.slots or 1))) as llm:
+    model = Path(settings.model) if settings.model else None  # as text, a mistyped folder would pass for a repository
+    others = asdict(replace(settings, slots=settings.slots or 1))
+    del others["model"]
+    with LLM(model, **others) as llm:
         if sys.stdin.isatty():
             converse(llm, console)
         else:
@@ -62,7 +66,9 @@ def answer(llm: LLM, messages: list[JSON], console: Console) -> JSON:
                     console.print(TERMINAL_CONTROLS.sub("", part.reasoning), end="", style="dim italic")
                     thinking = True
                 if part.text:
-                    console.print("\n\n" * thinking + TERMINAL_CONTROLS.sub("", part.text), end="")
+                    # Not through the console, which would turn tabs into spaces.
+                    console.file.write("\n\n" * thinking + TERMINAL_CONTROLS.sub("", part.text))
+                    console.file.flush()
                     text, thinking = text + part.text, False
     except KeyboardInterrupt:
         console.print()

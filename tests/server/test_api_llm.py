@@ -66,13 +66,18 @@ def test_leaving_a_stream_cancels_it(llm):
     assert stats().generated_tokens - before < 400
 
 
-def test_slips_are_named(llm, tmp_path):
+def test_slips_are_named(llm, tiny_model, tmp_path):
     with pytest.raises(PumiceError, match="unknown option: max_token"):
         llm.generate("hi", max_token=3)
     with pytest.raises(PumiceError, match="top_p"):
         llm.stream("hi", top_p=2)
     with pytest.raises(PumiceError, match="unknown setting: ctx"):
         pumice.LLM("model.gguf", ctx=1)
+    with pytest.raises(PumiceError, match="unknown option: temp"):
+        pumice.LLM("model.gguf", request_defaults={"temp": 0})
+    with pytest.raises(PumiceError, match="reasoning: should be"):
+        pumice.LLM(tiny_model, **SMALL, reasoning=True)
+    assert llm.chat("hi", thinking_budget_tokens=5, **GREEDY).text == llm.chat("hi", **GREEDY).text
     children = psutil.Process().children()
     with pytest.raises(PumiceError, match=r"missing\.gguf"):
         pumice.LLM(tmp_path / "missing.gguf")
@@ -99,9 +104,9 @@ def test_a_model_cannot_drive_the_terminal(llm, monkeypatch):
 
 def test_pumice_chat_answers_piped_input(tiny_model):
     flags = ["-m", tiny_model, "-c", "512", "-np", "2", "-b", "64", "--spec-draft-n-max", "0"]
-    command = [sys.executable, "-m", "pumice", "chat", *flags, "--grammar", 'root ::= "[b]yes"']
+    command = [sys.executable, "-m", "pumice", "chat", *flags, "--grammar", r'root ::= "[b]\tyes"']
     result = subprocess.run(command, input="hi", capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout) == (0, "[b]yes\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "[b]\tyes\n"), result.stderr
 
 
 def test_a_script_that_never_closes_still_exits(tiny_model):
