@@ -27,7 +27,7 @@ PRIVATE = {
 
 def run_cluster(settings: Settings) -> None:
     if not find_spec("ray"):
-        raise PumiceError('this needs Ray: pip install "pumice[cluster]"')
+        raise PumiceError('this needs Ray: run pip install ".[cluster]" in the clone of pumice')
     address = os.environ.get("RAY_ADDRESS") or "local"
     private = address == "local"
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start another Ray, with its own defaults
@@ -50,8 +50,7 @@ def run_cluster(settings: Settings) -> None:
             if gpus < max(settings.replicas, 1):
                 raise PumiceError(f"the Ray cluster has only {gpus} GPUs; give each `ray start` its --num-gpus")
             ray.serve.start(proxy_location="Disabled", logging_config={"log_level": "ERROR"})
-            model = settings.model and os.path.abspath(settings.model)
-            settings = replace(settings, model=model, replicas=settings.replicas or gpus)
+            settings = replace(with_absolute_paths(settings), replicas=settings.replicas or gpus)
             try:
                 serve(Front(settings), settings, listener, on_stop_signal)
             finally:
@@ -59,6 +58,14 @@ def run_cluster(settings: Settings) -> None:
                     ray.serve.delete(APPLICATION)
         finally:
             ray.shutdown()
+
+
+def with_absolute_paths(settings: Settings) -> Settings:
+    """A replica has another working directory."""
+    model, draft = (path and os.path.abspath(path) for path in (settings.model, settings.draft_model))
+    return replace(
+        settings, model=model, draft_model=draft, rule_files=tuple(map(os.path.abspath, settings.rule_files))
+    )
 
 
 def join(address: str) -> None:

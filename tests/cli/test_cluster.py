@@ -14,7 +14,9 @@ import pytest
 from serving import SMALL, Server, alive, until
 from soak import words
 
+from pumice.cli.cluster import with_absolute_paths
 from pumice.server.cluster.front import routing_text
+from pumice.server.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -37,6 +39,12 @@ def test_a_conversation_extends_its_routing_text():
     first, second = (routing_text(json.dumps({"messages": turns[:n], "system": "s"}).encode()) for n in (1, 2))
     assert "one" in first and second.startswith(first) and second.encode() != first.encode()
     assert [routing_text(body) for body in (b"", b"[]", b"[" * 100_000)] == ["", "", ""]
+
+
+def test_replicas_get_absolute_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    found = with_absolute_paths(Settings(model="a", draft_model="b", rule_files=("c",)))
+    assert [found.model, found.draft_model, *found.rule_files] == [str(tmp_path / name) for name in "abc"]
 
 
 def test_everything_stays_on_loopback(cluster):
