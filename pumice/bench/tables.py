@@ -28,6 +28,7 @@ def bench_record(info: EngineInfo, timings: Sequence[Timing]) -> dict[str, Any]:
         "model_type": info.model_name,
         "model_size": info.weight_bytes,
         "model_n_params": info.parameters,
+        "n_gpu_layers": 99,  # llama.cpp's way to say all: even layers in host memory are computed on the GPU
         "test": workload.name,
         "n_prompt": workload.prompt,
         "n_gen": workload.generate,
@@ -48,6 +49,7 @@ def bench_table(records: Sequence[Mapping[str, Any]]) -> str:
             "size": scaled(record["model_size"], 1024, ("MiB", "GiB")),
             "params": scaled(record["model_n_params"], 1000, ("M", "B")),
             "backend": record["backends"],
+            "ngl": record["n_gpu_layers"],
             "test": record["test"],
             "t/s": f"{record['avg_ts']:.2f} ± {record['stddev_ts']:.2f}",
         }

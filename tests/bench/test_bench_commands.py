@@ -31,9 +31,9 @@ def pumice(capsys):
 def test_bench_prints_llama_benchs_table(pumice, tiny_model):
     lines = pumice("bench", "-m", tiny_model, "-p", 8, "-n", 2, "-d", "0,16", "-r", 2, "-fa", 1).splitlines()
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
-    assert header == ["model", "size", "params", "backend", "test", "t/s"]
-    assert [row[4] for row in rows] == ["pp8", "tg2", "pp8 @ d16", "tg2 @ d16"]
-    assert all(row[2] == "1.44 M" and float(row[5].split("±")[0]) > 0 for row in rows)
+    assert header == ["model", "size", "params", "backend", "ngl", "test", "t/s"]
+    assert [row[5] for row in rows] == ["pp8", "tg2", "pp8 @ d16", "tg2 @ d16"]
+    assert all(row[2] == "1.44 M" and float(row[6].split("±")[0]) > 0 for row in rows)
 
 
 def test_batched_and_sweep_count_every_slots_tokens(pumice, tiny_model):
