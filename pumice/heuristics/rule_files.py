@@ -16,7 +16,6 @@ from pumice.kernels.catalogue import KERNELS
 ACTIONS = ("use", "forbid", "set", "scale", "chunks", *vocabulary.OPTIONS, "withdraw", "skip")
 RULE_KEYS = ("id", "when", "unless", *ACTIONS, "confirm", "evidence")
 EVIDENCE_KINDS = ("measured", "inherited", "reasoned")
-CANDIDATE_KEYS = {"kernel", "family", "columns"}
 LARGEST_CONSTANT = 1 << 20
 
 # A shipped rule's layer follows from the narrowest thing that it says about the device.

@@ -49,7 +49,7 @@ class App(FastAPI):
             service.check_queue()
             raw = await read_body(request)
             if is_bulky(raw):
-                result = await self._bulk_for(service).run(partial(read_and_answer, body_type, answer, raw))
+                result = await self._bulk_for(service).run(partial(read_and_answer, body_type, answer, raw), len(raw))
             elif len(raw) > HEAVY_BODY_BYTES:
                 result = await service.in_thread(
                     partial(read_and_answer, body_type, answer, raw, service), service.workers

@@ -12,6 +12,8 @@ from types import SimpleNamespace
 from typing import IO, TypeVar, cast
 
 from pumice.errors import PumiceError
+from pumice.server import limits
+from pumice.server.errors import ApiError
 from pumice.server.generation import Client
 from pumice.server.service import Service
 from pumice.text.tokenizer import Tokenizer
@@ -34,10 +36,17 @@ class Bulk:
         self.service = service
         self._thread = ThreadPoolExecutor(1, "pumice-bulk")
         self._process: subprocess.Popen[bytes] | None = None
+        self._waiting_bytes = 0
 
-    async def run(self, function: Callable[[Service], T]) -> T:
-        """Calls a picklable function there, with a twin of the service that has no engine."""
-        return await self.service.in_thread(lambda: self._ask(function), self._thread)
+    async def run(self, function: Callable[[Service], T], size: int) -> T:
+        """Calls a picklable function of `size` bytes there, with a twin of the service that has no engine."""
+        if self._waiting_bytes + size > limits.MAX_WAITING_BYTES:
+            raise ApiError(429, "too many large requests are waiting to be read; try again soon")
+        self._waiting_bytes += size
+        try:
+            return await self.service.in_thread(lambda: self._ask(function), self._thread)
+        finally:
+            self._waiting_bytes -= size
 
     def _ask(self, function: Callable[[Service], T]) -> T:
         if self._process is None or self._process.poll() is not None:

@@ -1,6 +1,7 @@
 """The most that one request may ask. docs/api.md lists these."""
 
 MAX_BODY_BYTES = 16 << 20
+MAX_WAITING_BYTES = 1 << 30  # of the bulky bodies that have not been parsed yet
 MAX_NESTING = 64
 MAX_ITEMS = 1 << 20  # in one list or object
 MAX_MESSAGES = 20_000

@@ -41,6 +41,7 @@ Call one like this: <tool_call>
 {% endfor %}
 {%- if add_generation_prompt %}<|im_start|>assistant
 {% if reasoning_effort is defined %}({{ reasoning_effort }}){% endif %}
+{%- if verbosity is defined %}[{{ verbosity }}]{% endif %}
 {%- if enable_thinking is false %}<think>
 
 </think>

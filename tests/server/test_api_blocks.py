@@ -200,3 +200,16 @@ def test_response_options(api):
     assert "weather" in api.request.grammar
     response(api, reasoning={"effort": "low"})
     assert api.prompt.endswith("(low)")
+    response(api, text={"verbosity": "high"})
+    assert api.prompt.endswith("[high]")
+
+
+@pytest.mark.parametrize("failed", [False, True])
+def test_a_failed_tool_result_says_so(api, failed):
+    use = {"type": "tool_use", "id": "call_1", "name": "weather", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "call_1", "content": "no such city", "is_error": failed}
+    turns = [("user", "hi"), ("assistant", [use]), ("user", [result])]
+    messages = [{"role": role, "content": content} for role, content in turns]
+    api.anthropic.messages.create(model="any", max_tokens=8, messages=messages)
+    assert "no such city" in api.prompt
+    assert ("Error: no such city" in api.prompt) == failed

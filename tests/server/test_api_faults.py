@@ -301,3 +301,11 @@ def test_an_engine_error_reaches_every_client(api):
     assert api.events(RESPONSES, input="hi")[-1]["response"]["error"]["message"] == api.engine.error
     *pieces, last = api.events("/completion", prompt="hi")
     assert ("".join(piece["content"] for piece in pieces), last["error"]["code"]) == ("so far", 500)
+
+
+def test_bulky_bodies_past_their_total_get_429_and_give_their_room_back(api, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_WAITING_BYTES", 300_000)
+    refused = api.http.post("/detokenize", json={"tokens": [65] * 200_000})
+    assert refused.status_code == 429 and "retry-after" in refused.headers
+    for _ in range(2):
+        assert api.post("/detokenize", tokens=[65] * 60_000) == {"content": "A" * 60_000}

@@ -185,6 +185,8 @@ def test_structured_output_helper(api):
 def test_thinking_switches(api):
     chat(api, reasoning_effort="high")
     assert api.prompt.endswith("(high)")
+    chat(api, verbosity="low")
+    assert api.prompt.endswith("[low]")
     chat(api, reasoning_effort="none")
     assert api.prompt.endswith("</think>\n\n")
     api.configure(reasoning="off")

@@ -46,6 +46,7 @@ class ContentBlock(Fields):
     input: JSON = {}
     tool_use_id: str = ""
     content: Text = ""
+    is_error: bool = False
 
     @classmethod
     def missing_key(cls, data: JSON) -> str | None:
@@ -62,7 +63,8 @@ class Turn(Fields):
             return
         blocks = {kind: [block for block in self.content if block.type == kind] for kind in BLOCK_TYPES}
         for result in blocks["tool_result"]:
-            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": plain(result.content)}
+            verdict = "Error: " if result.is_error else ""  # templates have no other place for it
+            yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": verdict + plain(result.content)}
         if len(blocks["tool_result"]) < len(self.content) or not self.content:
             yield chat_message(
                 self.role,

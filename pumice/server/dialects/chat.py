@@ -89,6 +89,7 @@ class ChatBody(ConversationFields, ChoiceFields):
     tool_choice: Literal["auto", "none", "required"] | Tool | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = None
+    verbosity: str | None = None
     add_generation_prompt: bool = True
     continue_final_message: bool = False  # vLLM's clients send it with the above turned off
     logprobs: bool = False
@@ -113,7 +114,7 @@ class ChatBody(ConversationFields, ChoiceFields):
             tools=[tool.function.as_tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else choice.translated(),
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=effort_kwargs(self.reasoning_effort) | self.chat_template_kwargs,
+            template_kwargs=effort_kwargs(self.reasoning_effort, self.verbosity) | self.chat_template_kwargs,
             add_generation_prompt=self.add_generation_prompt or self.continue_final_message,
         )
 

@@ -101,10 +101,9 @@ def allowed_choice(mode: str, names: Iterable[str]) -> JSON:
     return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named_choice(name) for name in names]}}
 
 
-def effort_kwargs(effort: str | None) -> JSON:
-    if effort is None:
-        return {}
-    return {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+def effort_kwargs(effort: str | None, verbosity: str | None = None) -> JSON:
+    kwargs = {"enable_thinking": False} if effort == "none" else {"reasoning_effort": effort}
+    return {name: value for name, value in {**kwargs, "verbosity": verbosity}.items() if value is not None}
 
 
 class ConversationFields(GenerationFields):

@@ -72,6 +72,7 @@ class AllowedChoice(Fields):
 
 class TextOptions(Fields):
     format: ResponseFormat | None = None
+    verbosity: str | None = None
 
 
 class ReasoningOptions(Fields):
@@ -120,7 +121,8 @@ class ResponsesBody(ConversationFields):
             tools=[tool.as_tool() for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else choice.translated(),
             parallel_tool_calls=self.parallel_tool_calls,
-            template_kwargs=effort_kwargs(effort) | self.chat_template_kwargs,
+            template_kwargs=effort_kwargs(effort, self.text.verbosity if self.text else None)
+            | self.chat_template_kwargs,
         )
 
 
