@@ -23,6 +23,7 @@ from pumice.gpu.commands import Commands, Stopwatch
 from pumice.gpu.device import Gpu
 from pumice.gpu.memory import LARGEST_BUFFER, MIB, Buffer, MemoryPolicy
 from pumice.gpu.pipelines import Pipeline
+from pumice.gpu.reflection import keeping_subnormals
 from pumice.gpu.transfer import Transfer
 from pumice.heuristics import Overrides, SwitchSettings, load_overrides, switch_settings, switch_warnings
 from pumice.heuristics.report import substitutions
@@ -93,6 +94,9 @@ class Dispatcher:
     def build(self, variants: Iterable[Variant], progress: Progress = lambda _: None) -> None:
         """Compiles the pipelines that are still missing, in threads."""
         missing = {variant.key: variant for variant in variants if variant.key not in self._pipelines}
+        # A crash marks all that were being built. Alone, only the guilty one is marked again.
+        for key in [key for key, variant in missing.items() if self._record.was_interrupted(variant)]:
+            self._pipelines[key] = self._compile(missing.pop(key))
         if len(missing) <= 1:
             self._pipelines |= {key: self._compile(variant) for key, variant in missing.items()}
             return
@@ -211,6 +215,9 @@ class Dispatcher:
             unproven = self._record.verdict(variant) is None
             with self._record.checking(variant, "building") if unproven else nullcontext():
                 spirv = load_binary(variant.key[0])
+                # Weights are decoded as subnormals, which some drivers flush unless asked. Those with fragments do not.
+                if self.gpu.adapter.can_keep_subnormals and not self.facts.fragment_order:
+                    spirv = keeping_subnormals(spirv)
                 pipeline = self.gpu.pipelines.build(spirv, variant.constants, subgroup_size, stats)
         except PumiceError as error:
             return error

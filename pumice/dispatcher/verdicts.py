@@ -52,6 +52,9 @@ class DeviceRecord:
         verdict = self._verdicts.get(self._key(variant))
         return None if verdict == "interrupted" else verdict
 
+    def was_interrupted(self, variant: Variant) -> bool:
+        return self._verdicts.get(self._key(variant)) == "interrupted"
+
     def save_verdict(self, variant: Variant, verdict: str) -> None:
         self._save(self._key(variant), verdict)
 

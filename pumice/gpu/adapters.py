@@ -75,6 +75,7 @@ class Adapter:
         self.limits = self._properties.limits
         self.memory = vk.vkGetPhysicalDeviceMemoryProperties(handle)
         self.obstacle = "its driver is older than Vulkan 1.2"
+        self.can_keep_subnormals = False  # of fp16, for a shader that asks
         identity = self._properties
         self.facts = DeviceFacts(
             identity.deviceName, identity.vendorID, identity.deviceID, DEVICE_TYPES[identity.deviceType], driver_id=0
@@ -126,6 +127,8 @@ class Adapter:
         }
         structs = [vk.VkPhysicalDeviceProperties2(), v11, v12, *self._offered(optional)]
         vk.lib.vkGetPhysicalDeviceProperties2(self.handle, vk.ffi.addressof(chain(structs)))
+        widths_tied = v12.denormBehaviorIndependence == vk.VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE
+        self.can_keep_subnormals = bool(v12.shaderDenormPreserveFloat16) and not widths_tied
         arithmetic = (
             vk.VK_SUBGROUP_FEATURE_ARITHMETIC_BIT
             | vk.VK_SUBGROUP_FEATURE_SHUFFLE_BIT

@@ -113,8 +113,9 @@ class Stopwatch:
 
     def laps(self) -> NDArray[np.float64]:
         """Seconds between consecutive timestamps."""
-        ticks = np.zeros(self._count, np.int64)
+        ticks = np.zeros(self._count, np.uint64)
         flags = vk.VK_QUERY_RESULT_64_BIT | vk.VK_QUERY_RESULT_WAIT_BIT
         target = vk.ffi.from_buffer(ticks)
         check(vk.lib.vkGetQueryPoolResults(self._gpu.handle, self._pool, 0, len(ticks), ticks.nbytes, target, 8, flags))
-        return np.diff(ticks) * float(self._gpu.adapter.limits.timestampPeriod) * 1e-9
+        elapsed = np.diff(ticks) & np.uint64((1 << self._gpu.timestamp_bits) - 1)  # 36 bits wrap within hours
+        return elapsed.astype(np.float64) * float(self._gpu.adapter.limits.timestampPeriod) * 1e-9

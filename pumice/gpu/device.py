@@ -28,6 +28,7 @@ class Gpu:
         self.adapter, self._policy = adapter, policy or MemoryPolicy()
         families = vk.vkGetPhysicalDeviceQueueFamilyProperties(adapter.handle)
         family = next(index for index, each in enumerate(families) if each.queueFlags & vk.VK_QUEUE_COMPUTE_BIT)
+        self.timestamp_bits: int = families[family].timestampValidBits
         # Named, because the list below copies it without keeping its priorities alive.
         queue = vk.VkDeviceQueueCreateInfo(queueFamilyIndex=family, pQueuePriorities=[1.0])
         info = vk.VkDeviceCreateInfo(

@@ -93,15 +93,17 @@ class Arena:
             vk.lib.vkFreeMemory(self._device, block.memory, vk.ffi.NULL)
         self._blocks, self.device_bytes = [], 0
 
-    def _memory_types(self, place: Place, allowed: int) -> list[int]:
-        """Memory types to try, best first."""
+    def _memory_types(self, place: Place, allowed: int, size: int) -> list[int]:
+        """Memory types to try, best first. Asking a heap for more than its size is undefined, not an error."""
         local, cached = vk.VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT, vk.VK_MEMORY_PROPERTY_HOST_CACHED_BIT
         mappable = vk.VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT | vk.VK_MEMORY_PROPERTY_HOST_COHERENT_BIT
         memory, facts = self._adapter.memory, self._adapter.facts
         types = {
-            index: memory.memoryTypes[index]
-            for index in range(memory.memoryTypeCount)
-            if allowed >> index & 1 and not memory.memoryTypes[index].propertyFlags & ~(local | mappable | cached)
+            index: each
+            for index, each in enumerate(memory.memoryTypes[0 : memory.memoryTypeCount])
+            if allowed >> index & 1
+            and not each.propertyFlags & ~(local | mappable | cached)
+            and size <= facts.heaps[each.heapIndex].size
         }
         host = [index for index, each in types.items() if each.propertyFlags & mappable == mappable]
         host.sort(key=lambda index: (not types[index].propertyFlags & cached, types[index].propertyFlags & local))
@@ -128,7 +130,7 @@ class Arena:
         handle = create(vk.lib.vkCreateBuffer, self._device, vk.VkBufferCreateInfo(size=size, usage=usage))
         needs = vk.vkGetBufferMemoryRequirements(self._device, handle)
         addressable = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        for memory_type in self._memory_types(place, needs.memoryTypeBits):
+        for memory_type in self._memory_types(place, needs.memoryTypeBits, needs.size):
             info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=memory_type)
             try:
                 memory = create(vk.lib.vkAllocateMemory, self._device, info)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from pumice.errors import PumiceError
 from pumice.gpu.adapters import STATISTICS, Adapter
 from pumice.gpu.api import check, create, vk
 from pumice.gpu.reflection import Interface, read_interface
@@ -59,6 +60,8 @@ class Pipelines:
             self._device, self._cache, 1, vk.ffi.addressof(info), vk.ffi.NULL, handle
         )
         vk.lib.vkDestroyShaderModule(self._device, module, vk.ffi.NULL)
+        if result == vk.VK_ERROR_OUT_OF_HOST_MEMORY:  # which is how some drivers report any failure to compile
+            raise PumiceError("the driver could not compile it")
         check(result)
         self._built.append(handle[0])
         return Pipeline(handle[0], interface)

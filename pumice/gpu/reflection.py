@@ -7,6 +7,8 @@ from functools import cache
 
 NAME, MEMBER_NAME, TYPE_INT, TYPE_FLOAT, TYPE_STRUCT, TYPE_POINTER = 5, 6, 21, 22, 30, 32
 FUNCTION, VARIABLE, DECORATE, MEMBER_DECORATE = 54, 59, 71, 72
+ENTRY_POINT, EXECUTION_MODE, CAPABILITY = 15, 16, 17
+DENORM_PRESERVE_CAPABILITY, DENORM_PRESERVE_MODE = 4464, 4459
 SPEC_ID, OFFSET, PUSH_CONSTANT = 1, 35, 9
 HEADER_WORDS = 5
 
@@ -28,6 +30,19 @@ def _declarations(spirv: bytes) -> Iterator[tuple[int, memoryview]]:
 
 def _text(words: memoryview) -> str:
     return words.tobytes().partition(b"\0")[0].decode()
+
+
+@cache
+def keeping_subnormals(spirv: bytes) -> bytes:
+    """The module, now asking that fp16 subnormals be kept."""
+    start = end = 4 * HEADER_WORDS
+    for opcode, operands in _declarations(spirv):
+        end += 4 + operands.nbytes
+        if opcode == ENTRY_POINT:
+            break
+    capability = struct.pack("<2I", 2 << 16 | CAPABILITY, DENORM_PRESERVE_CAPABILITY)
+    mode = struct.pack("<4I", 4 << 16 | EXECUTION_MODE, operands[1], DENORM_PRESERVE_MODE, 16)
+    return spirv[:start] + capability + spirv[start:end] + mode + spirv[end:]
 
 
 @cache

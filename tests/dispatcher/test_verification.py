@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -13,6 +14,8 @@ from pumice.dispatcher.checks import CHECKS
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.verdicts import CRASHED, DeviceRecord
+from pumice.gpu.api import vk
+from pumice.gpu.pipelines import Pipelines
 from pumice.kernels.formats import tile_layout
 from pumice.kernels.ops import MatMul
 
@@ -77,6 +80,48 @@ def test_dying_twice_during_a_check_counts_as_failing_it(own_cache):
     for verdict in (None, CRASHED):
         assert subprocess.run([sys.executable, "-c", dying]).returncode == 9
         assert DeviceRecord(facts).verdict(variant) == verdict
+
+
+def test_bystanders_of_a_compilers_crash_are_not_blamed_for_the_next(own_cache):
+    dying = f"import runpy; runpy.run_path({__file__!r})['build_with_a_crashing_compiler']()"
+    for _ in range(2):
+        assert subprocess.run([sys.executable, "-c", dying]).returncode == 9
+    with closing(Dispatcher()) as dispatcher:
+        assert [DeviceRecord(dispatcher.facts).verdict(each) for each in two_norms(dispatcher)] == [None, CRASHED]
+
+
+def two_norms(dispatcher):
+    return [dispatcher.planner.row_variant("norm", 1, width, width=width) for width in (64, 128)]
+
+
+def build_with_a_crashing_compiler():
+    both = threading.Barrier(2)
+
+    def build(self, spirv, constants, *_):
+        if threading.current_thread() is not threading.main_thread():
+            both.wait()
+            os._exit(9)
+        if constants["width"] == 128:
+            os._exit(9)
+
+    dispatcher = Dispatcher()
+    Pipelines.build, os.cpu_count = build, lambda: 2
+    dispatcher.build(two_norms(dispatcher))
+
+
+def test_a_failure_to_compile_that_is_reported_as_no_memory_falls_to_the_next_rule(own_cache, monkeypatch):
+    real, failures = vk.lib, [vk.VK_ERROR_OUT_OF_HOST_MEMORY]
+
+    class Failing:
+        def __getattr__(self, name):
+            fails = name == "vkCreateComputePipelines" and failures
+            return (lambda *_: failures.pop()) if fails else getattr(real, name)
+
+    with closing(Dispatcher()) as dispatcher:
+        first_choice = launch_on(dispatcher).variant
+        monkeypatch.setattr(vk, "lib", Failing())
+        dispatcher.prepare(lambda: [launch_on(dispatcher)])
+        assert launch_on(dispatcher).variant.key != first_choice.key
 
 
 def test_a_driver_that_lies_about_its_subgroups_gives_right_answers_or_a_refusal(tiny_model):
