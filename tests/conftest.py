@@ -40,6 +40,20 @@ def pytest_runtest_makereport():
 
 
 @pytest.fixture(scope="session")
+def repeat_device():
+    """repeat_device(monkeypatch, 2) lists the best device as both Vulkan0 and Vulkan1."""
+
+    def repeat(patch, times):
+        from pumice.gpu.adapters import choose_adapter, list_adapters
+
+        positions = [choose_adapter(list_adapters()).index] * times
+        for module in ("pumice.dispatcher.dispatcher", "pumice.engine.devices"):
+            patch.setattr(f"{module}.list_adapters", lambda _: list_adapters(positions))
+
+    return repeat
+
+
+@pytest.fixture(scope="session")
 def make_model(tmp_path_factory):
     """make_model("tiny-qwen3", "Q4_K_M", layers=1) is the path of a GGUF file with random weights."""
 

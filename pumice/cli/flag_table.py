@@ -25,6 +25,7 @@ from pumice.cli.flag_values import (
     one,
     origins,
     prefix,
+    shares,
     text,
     whole,
     words,
@@ -76,8 +77,11 @@ ROWS: dict[str, list[tuple[str, str, Callable[[str], Any], str]]] = {
         ("-fitt --fit-target MIB $FIT_TARGET", "spare_memory", first_of(whole(0)), "memory to leave free (1024)"),
     ],
     "Device and kernels": [
-        ("-dev --device NAME $DEVICE", "devices", words, "such as Vulkan0 (default: the best one)"),
-        ("-mg --main-gpu INDEX $MAIN_GPU", "main_gpu", whole(0), "the same, by number"),
+        ("-dev --device NAMES $DEVICE", "devices", words, "such as Vulkan0, or Vulkan0,Vulkan1 (default: the best)"),
+        ("-ts --tensor-split SHARES $TENSOR_SPLIT", "tensor_split", shares, "of the layers, such as 3,1 (by memory)"),
+        ("-sm --split-mode MODE $SPLIT_MODE", "split_mode", choice("none", "layer", "row", "tensor"),
+            "none keeps to one device (layer)"),
+        ("-mg --main-gpu INDEX $MAIN_GPU", "main_gpu", whole(0), "that one device, by number"),
         ("--list-devices", "list_devices", boolean, "print the devices and exit"),
         ("--profile NAME", "profile", text, "choose kernels as for this device profile"),
         ("--rules FILE", "rule_files", one, "kernel rules that override the built-in ones; may be repeated"),
@@ -149,10 +153,8 @@ IMPLEMENTED = {section: [Implemented(*row) for row in rows] for section, rows in
 
 # These change speed or memory at most. Each is accepted, with a line in the log that gives the reason.
 WITHOUT_EFFECT = {
-    "the whole model runs on one device": """
-        -sm --split-mode MODE $SPLIT_MODE; --no-host $NO_HOST;
-        -ts --tensor-split SHARES $TENSOR_SPLIT; -kvo --kv-offload / -nkvo --no-kv-offload $KV_OFFLOAD;
-        --op-offload / --no-op-offload""",
+    "the KV cache and all the work are on the device": """
+        --no-host $NO_HOST; -kvo --kv-offload / -nkvo --no-kv-offload $KV_OFFLOAD; --op-offload / --no-op-offload""",
     "no model work runs on the CPU": """
         -t --threads N $THREADS; -tb --threads-batch N; --threads-http N $THREADS_HTTP; -C --cpu-mask MASK;
         -Cr --cpu-range RANGE; --cpu-strict N; --prio N; --poll N; -Cb --cpu-mask-batch MASK; --cpu-strict-batch N;

@@ -77,6 +77,11 @@ def first_of(convert: Callable[[str], float]) -> Callable[[str], float]:
     return lambda value: convert(words(value)[0])
 
 
+def shares(value: str) -> list[float]:
+    """A list, since a repeated flag's tuples would add up."""
+    return [number(0, 1e9)(word) for word in words(value.replace("/", ","))]
+
+
 def layer_count(value: str) -> float:
     return -1 if value.lower() in ("auto", "all") else whole(-2)(value)
 
@@ -86,7 +91,7 @@ def all_layers(value: str) -> int:
 
 
 def host_patterns(value: str) -> tuple[str, ...]:
-    """Only one device is used, so rules that name a device change nothing."""
+    """A rule that names a device only keeps its tensors out of host memory: they stay with their layer."""
     rules = [rule.rpartition("=") for rule in words(value)]
     for pattern, _, _ in rules:
         try:

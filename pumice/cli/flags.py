@@ -132,12 +132,7 @@ def settle(values: dict[str, Any], notes: list[str]) -> Settings:
         requests["dry_sequence_breakers"] = ()
     values["request_defaults"] = {key: list(v) if isinstance(v, tuple) else v for key, v in requests.items()}
 
-    devices, main = values.pop("devices", ()), values.pop("main_gpu", 0)
-    if devices and main >= len(devices):
-        raise PumiceError(f"--main-gpu is {main}, but --device names only {len(devices)}")
-    values["device"] = devices[main] if devices else f"Vulkan{main}" if main else None
-    if len(devices) > 1:
-        notes.append(f"using only {values['device']}: the whole model runs on one device")
+    settle_devices(values, notes)
 
     for key in ("key_type", "value_type"):
         if (asked := values.get(key)) and KV_TYPES[asked] != asked:
@@ -162,6 +157,24 @@ def settle(values: dict[str, Any], notes: list[str]) -> Settings:
     values["log_level"] = "DEBUG" if verbose else "ERROR" if quiet else "INFO"
     values["slots"] = max(values.get("slots", 0), 0)
     return Settings(**values)
+
+
+def settle_devices(values: dict[str, Any], notes: list[str]) -> None:
+    devices, main, mode = values.pop("devices", ()), values.pop("main_gpu", 0), values.pop("split_mode", "layer")
+    shares = tuple(values.pop("tensor_split", ()))
+    if devices and main >= len(devices):
+        raise PumiceError(f"--main-gpu is {main}, but --device names only {len(devices)}")
+    if mode in ("row", "tensor"):
+        notes.append(f"--split-mode {mode} is taken as layer: pumice splits a model only between layers")
+    if mode != "none" and (len(devices) > 1 or any(shares)):
+        values["device"], values["tensor_split"] = ",".join(devices) or None, shares
+        if main:
+            notes.append("--main-gpu has no effect without --split-mode none: the layers are split")
+        return
+    values["device"] = devices[main] if devices else f"Vulkan{main}" if main else None
+    values["may_split"] = mode != "none"
+    if any(shares):
+        notes.append("--tensor-split has no effect with --split-mode none")
 
 
 def help_text(command: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from pumice.dispatcher.dispatcher import Dispatcher
+from pumice.engine.devices import Devices
 from pumice.engine.kernel_times import log_step, profile_step
 from pumice.engine.loading import load
 from pumice.engine.protocol import EngineSettings, Output, Progress, Request, SlotStats, Stats, Usage
@@ -38,17 +38,14 @@ class Engine:
     """Synchronous and for one thread: call `step` for as long as it is `busy`."""
 
     def __init__(self, settings: EngineSettings, progress: Progress | None = None) -> None:
-        self.dispatcher = Dispatcher(
-            settings.device,
-            rule_files=settings.rule_files,
-            profile=settings.profile,
-            deterministic=settings.deterministic,
-        )
+        self._devices = Devices(settings)
         try:
-            parts = load(self.dispatcher, settings, progress or (lambda what, fraction: None))
+            self._devices.open()
+            parts = load(self._devices, settings, progress or (lambda what, fraction: None))
         except PumiceError:
-            self.dispatcher.close()
+            self._devices.close()
             raise
+        self.dispatcher = parts.runner.forward.dispatcher  # of the device that has the logits
         self.info, self.runner, self.pace = parts.info, parts.runner, parts.pace
         self._metadata = parts.metadata
         limits = self.runner.forward.limits
@@ -128,7 +125,7 @@ class Engine:
     def kernel_times(self) -> dict[str, Any]:
         """Times each kernel of a step like the running streams' next. They wait meanwhile."""
         spans = [Span(each.slot, [0], each.computed - 1, each.pages_to(each.computed), 1) for each in self._decoding()]
-        return profile_step(self.runner.forward, self.runner.sampler, spans or [Span(0, [0], 0, [0], 1)])
+        return profile_step(self.runner.forwards, self.runner.sampler, spans or [Span(0, [0], 0, [0], 1)])
 
     def prepare_grammars(self) -> None:
         """Indexes the vocabulary in the background. Left to the first grammar, that would stall the streams."""
@@ -136,7 +133,7 @@ class Engine:
 
     def close(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
-        self.dispatcher.close()
+        self._devices.close()
 
     def _too_early(self, batch: Batch, flight: Flight) -> bool:
         """Planning far ahead would only keep new requests out of the next step, so this waits a little instead."""
@@ -178,7 +175,7 @@ class Engine:
         self._in_flight = batch, flight
         switches = self.dispatcher.switches
         if switches.perf_logger and spans and self.scheduler.totals.steps % switches.perf_logger_frequency == 0:
-            log_step(self.runner.forward, spans)
+            log_step(self.runner.forwards, spans)
 
     def _decoding(self) -> list[Stream]:
         return [stream for stream in self.scheduler.running if stream.decoding]

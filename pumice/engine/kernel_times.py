@@ -13,9 +13,9 @@ from pumice.models.forward import Forward
 from pumice.models.span import Span, StateUse
 
 
-def profile_step(forward: Forward, sampler: Sampler, spans: Sequence[Span]) -> dict[str, Any]:
+def profile_step(forwards: Sequence[Forward], sampler: Sampler, spans: Sequence[Span]) -> dict[str, Any]:
     kernels: dict[tuple[str, ...], dict[str, Any]] = {}
-    for launch, seconds in _time_launches(forward, spans, runs=3):
+    for launch, seconds in (entry for forward in forwards for entry in _time_launches(forward, spans, runs=3)):
         name, rules = launch.variant.kernel.name, launch.variant.plan.rules
         names = {"label": launch.label or name, "kernel": name, "rules": rules}
         totals = kernels.setdefault((launch.label, name, *rules), names)
@@ -23,13 +23,14 @@ def profile_step(forward: Forward, sampler: Sampler, spans: Sequence[Span]) -> d
         figures = {"calls": 1, "microseconds": seconds * 1e6, "bytes": read, "flops": launch.flops}
         totals |= {key: totals.get(key, 0) + value for key, value in figures.items()}
     rates = (each["bytes"] / each["microseconds"] * 1e6 for each in kernels.values() if each["microseconds"])
-    bandwidth = max(_read_bandwidth(forward, sampler), *rates)
+    bandwidth = max(_read_bandwidth(forwards[-1], sampler), *rates)
     return {"bandwidth": bandwidth, "flops": None, "width": len(spans), "kernels": list(kernels.values())}
 
 
-def log_step(forward: Forward, spans: Sequence[Span]) -> None:
+def log_step(forwards: Sequence[Forward], spans: Sequence[Span]) -> None:
     """In llama.cpp's format, and like it straight to stderr, since scripts parse these lines."""
-    timed = sorted(_time_launches(forward, spans, runs=1), key=lambda entry: _upstream_label(entry[0]))
+    timed = [entry for forward in forwards for entry in _time_launches(forward, spans, runs=1)]
+    timed.sort(key=lambda entry: _upstream_label(entry[0]))
     lines = ["-" * 16, "Vulkan Timings:"]
     for label, entries in groupby(timed, key=lambda entry: _upstream_label(entry[0])):
         launches, seconds = zip(*entries, strict=True)

@@ -12,19 +12,19 @@ import psutil
 from pumice.device_facts import DeviceType
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.engine import placement
+from pumice.engine.devices import Devices
 from pumice.engine.pacing import Pace, SoftwarePace
 from pumice.engine.protocol import EngineInfo, EngineSettings, Progress
+from pumice.engine.relay import Relay
 from pumice.engine.runner import Runner
 from pumice.engine.sampler import ROW_EDIT_BYTES
 from pumice.engine.sizing import (
-    MARGIN,
     MIB,
     SHARE_HOST_MEMORY,
     least_pool_bytes,
     out_of_memory,
     pool_pages,
     state_pool,
-    usable_memory,
     window_pool,
 )
 from pumice.errors import BufferTooLargeError, OutOfDeviceMemoryError, PumiceError
@@ -54,13 +54,32 @@ class Parts:
     pace: Pace
 
 
-def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -> Parts:
+@dataclass(frozen=True)
+class _Portion:
+    """What one device holds. Sizes are in bytes."""
+
+    dispatcher: Dispatcher
+    layers: range | None  # None for all
+    in_host: list[str]
+    usable: tuple[int, int]
+    fixed: int  # weights and working buffers
+    page: int
+    twin: int  # the part of a page that is in layers with a window
+    cell: int
+
+    def page_bytes(self, twins: int) -> int:
+        return self.page - self.twin * bool(twins)
+
+    def beside_pages(self, twins: int, cells: int) -> int:
+        return self.fixed + twins * self.twin + cells * self.cell
+
+
+def load(devices: Devices, settings: EngineSettings, progress: Progress) -> Parts:
     checkpoints = [open_checkpoint(settings.model, settings.quantise)]
     if settings.draft_model and settings.max_draft:
         checkpoints.append(open_checkpoint(settings.draft_model))
         _check_vocabularies(*checkpoints)
-    adapter = dispatcher.gpu.adapter
-    software = adapter.facts.device_type == "software"
+    software = any(each.facts.device_type == "software" for each in devices.dispatchers)
     planned = [plan_model(checkpoint) for checkpoint in checkpoints]
     if any(model.states for model in planned[1:]):
         raise PumiceError(f"{checkpoints[1].name} has recurrent layers, so it cannot be a draft model; leave out -md")
@@ -70,58 +89,91 @@ def load(dispatcher: Dispatcher, settings: EngineSettings, progress: Progress) -
     batch = min(batch, *(model.most_tokens for model in planned))
     rows = slots + SPARE_ROWS
     limits = Limits(1, slots, max(batch, rows), rows, settings.key_type, settings.value_type)
-    limits, scratch = _within_allocations(dispatcher, planned, limits)
+    limits, scratch = _within_allocations(devices.dispatchers, planned, limits)
+    if devices.add_to_fit(planned[0], _least_bytes(settings, limits, planned), scratch):
+        limits, scratch = _within_allocations(devices.dispatchers, planned, limits)
 
-    weight_bytes = sum(model.weight_bytes for model in planned)
-    page = sum(page_bytes(model, limits.key_type, limits.value_type) for model in planned)
-    free = adapter.free_memory() - max(settings.spare_memory * MIB - MARGIN, 0)
-    usable = usable_memory(adapter.facts.device_type, free, psutil.virtual_memory().available)
-    twin = page_bytes(planned[0], limits.key_type, limits.value_type, windows_only=True)
-    needed = weight_bytes + scratch + least_pool_bytes(settings, limits, planned[0], page, twin)
-    in_host, freed = _place(adapter.facts.device_type, settings, planned[0], needed, usable)
-    slots, twins = window_pool(settings, limits, planned[0], page, twin, usable[1] - weight_bytes + freed - scratch)
-    page, fixed = page - twin * bool(twins), weight_bytes - freed + scratch + twins * twin
-    slots, cells = state_pool(
-        settings, slots, planned[0], page, usable[1] - fixed, dispatcher.gpu.memory.max_allocation
-    )
-    fixed += (state_bytes := cells * sum(planned[0].states))
-    pages = pool_pages(settings.context, slots, config.trained_context, page, fixed, usable)
-    if pages > (most := _most_pages(dispatcher, planned, limits)):
-        if settings.context:
-            raise OutOfDeviceMemoryError(
-                f"the KV cache is past this device's largest buffer; lower -c to {most * PAGE_TOKENS} or less"
-            )
-        pages = most
-    limits = replace(limits, slots=slots, pages=pages + 1, twins=min(twins, pages + 1), cells=cells)
+    portions = []
+    for dispatcher, layers in zip(devices.dispatchers, devices.divide(planned, scratch), strict=True):
+        part = plan_model(checkpoints[0], layers) if layers else planned[0]
+        held, usable = [part, *planned[1:] * part.has_head], devices.usable(dispatcher.gpu.adapter)
+        needed = _least_bytes(settings, limits, held) + scratch
+        in_host, freed = _place(dispatcher.facts.device_type, settings, part, needed, usable)
+        fixed = sum(model.weight_bytes for model in held) - freed + scratch
+        portions.append(_Portion(dispatcher, layers, in_host, usable, fixed, *_pool_units(limits, held)))
+    limits, shortage = _with_pools(settings, limits, planned, portions)
     try:
-        models = [load_model(dispatcher, checkpoints[0], progress, in_host)]
-        models += [load_model(dispatcher, checkpoint, progress) for checkpoint in checkpoints[1:]]
-        forwards = (  # a draft model keeps whole pages for all its layers
-            Forward(dispatcher, model, replace(limits, twins=0) if index else limits, progress)
-            for index, model in enumerate(models)
-        )
-        runners = [Runner(forward, config.vocabulary) for forward in forwards]
+        models = [load_model(each.dispatcher, checkpoints[0], progress, each.in_host, each.layers) for each in portions]
+        last = portions[-1].dispatcher
+        draft_model = load_model(last, checkpoints[1], progress) if checkpoints[1:] else None
+        forwards = [
+            Forward(each.dispatcher, part, limits, progress) for each, part in zip(portions, models, strict=True)
+        ]
+        runner = Relay(forwards, config.vocabulary) if forwards[1:] else Runner(forwards[0], config.vocabulary)
+        draft = None
+        if draft_model:  # it keeps whole pages for all its layers
+            draft = Runner(Forward(last, draft_model, replace(limits, twins=0), progress), config.vocabulary)
     except BufferTooLargeError:
         raise  # free memory is beside the point
     except OutOfDeviceMemoryError as error:
-        shortage = out_of_memory(pages, page, fixed, usable[0])
         raise OutOfDeviceMemoryError(f"{shortage} ({error})") from error
+    pages, (page, twin, cell) = limits.pages - 1, _pool_units(limits, planned)
     info = EngineInfo(
         model_name=checkpoints[0].name,
-        device_name=adapter.facts.name,
-        device_type=adapter.facts.device_type,
+        device_name=" + ".join(each.facts.name for each in devices.dispatchers),
+        device_type="software" if software else last.facts.device_type,
         vocabulary=config.vocabulary,
         trained_context=config.trained_context,
         context=min(settings.context or pages * PAGE_TOKENS, config.trained_context),
         pool_tokens=pages * PAGE_TOKENS,
         slots=limits.slots,
-        weight_bytes=weight_bytes,
-        kv_bytes=limits.pages * page + limits.twins * twin + state_bytes,
+        weight_bytes=sum(model.weight_bytes for model in planned),
+        kv_bytes=limits.pages * (page - twin * bool(limits.twins)) + limits.twins * twin + limits.cells * cell,
         parameters=sum(math.prod(tensor.shape) for tensor in checkpoints[0].tensors.values()),
     )
-    pace = SoftwarePace(limits.tokens) if software else _measure_pace(runners[0], settings, info)
-    draft_cost = models[-1].weight_bytes / models[0].weight_bytes + DRAFT_OVERHEAD
-    return Parts(info, checkpoints[0].metadata, runners[0], runners[1] if runners[1:] else None, draft_cost, pace)
+    pace = SoftwarePace(limits.tokens) if software else _measure_pace(runner, settings, info)
+    draft_cost = planned[-1].weight_bytes / planned[0].weight_bytes + DRAFT_OVERHEAD
+    return Parts(info, checkpoints[0].metadata, runner, draft, draft_cost, pace)
+
+
+def _pool_units(limits: Limits, models: list[Model]) -> tuple[int, int, int]:
+    """The bytes of a page, of its part in layers with a window, and of a cell of recurrent states."""
+    types = (limits.key_type, limits.value_type)
+    page = sum(page_bytes(model, *types) for model in models)
+    return page, page_bytes(models[0], *types, windows_only=True), sum(models[0].states)
+
+
+def _least_bytes(settings: EngineSettings, limits: Limits, models: list[Model]) -> int:
+    """Of the weights and the smallest pools that will do."""
+    page, twin, _ = _pool_units(limits, models)
+    return sum(model.weight_bytes for model in models) + least_pool_bytes(settings, limits, models[0], page, twin)
+
+
+def _with_pools(
+    settings: EngineSettings, limits: Limits, models: list[Model], portions: list[_Portion]
+) -> tuple[Limits, OutOfDeviceMemoryError]:
+    """Pools that fit every device, since all use the same numbers. Also what to say if they then do not."""
+    model, (page, twin, cell) = models[0], _pool_units(limits, models)
+    largest = min(each.dispatcher.gpu.memory.max_allocation for each in portions)
+    # A device holds at most this fraction of any pool, so pools of `room` bytes in all fit each.
+    fractions = [max(each.page / page, each.twin / max(twin, 1), each.cell / max(cell, 1)) for each in portions]
+    room = min(
+        int((each.usable[1] - each.fixed) / part) for each, part in zip(portions, fractions, strict=True) if part
+    )
+    slots, twins = window_pool(settings, limits, model, page, twin, room)
+    slots, cells = state_pool(settings, slots, model, page - twin * bool(twins), room - twins * twin, largest)
+    budgets = [(max(each.page_bytes(twins), 1), each.beside_pages(twins, cells), each.usable) for each in portions]
+    budgets.sort(key=lambda budget: (budget[2][0] - budget[1]) / budget[0])  # the tightest gives the advice
+    pages = min(pool_pages(settings.context, slots, model.config.trained_context, *budget) for budget in budgets)
+    if pages > (most := _most_pages(largest, models, limits)):
+        if settings.context:
+            raise OutOfDeviceMemoryError(
+                f"the KV cache is past this device's largest buffer; lower -c to {most * PAGE_TOKENS} or less"
+            )
+        pages = most
+    page, fixed, usable = budgets[0]
+    limits = replace(limits, slots=slots, pages=pages + 1, twins=min(twins, pages + 1), cells=cells)
+    return limits, out_of_memory(pages, page, fixed, usable[0])
 
 
 def _place(
@@ -154,26 +206,28 @@ def _measure_pace(runner: Runner, settings: EngineSettings, info: EngineInfo) ->
     return measured.as_before(cache_dir() / "paces-v1" / f"{name}.json")
 
 
-def _within_allocations(dispatcher: Dispatcher, models: list[Model], limits: Limits) -> tuple[Limits, int]:
-    """Narrows the step until each working buffer fits in one allocation. Also returns the bytes of them all."""
-    largest = dispatcher.gpu.memory.max_allocation
+def _within_allocations(dispatchers: list[Dispatcher], models: list[Model], limits: Limits) -> tuple[Limits, int]:
+    """Narrows the step until each working buffer fits in one allocation. Also returns their bytes on a device."""
+    largest = min(each.gpu.memory.max_allocation for each in dispatchers)
     rows = max(min(limits.logit_rows, largest // max(ROW_EDIT_BYTES, *(4 * model.head.rows for model in models))), 1)
     slots = min(limits.slots, rows)
     if slots < limits.slots:
         log.warning("Using %d slots: the device cannot allocate the logits of %d", slots, limits.slots)
     limits = replace(limits, slots=slots, logit_rows=rows)
     while True:
-        sizes = [size for model in models for size in scratch_sizes(model, dispatcher.planner, limits)]
-        if max(sizes) <= largest or limits.tokens <= rows:
-            return limits, sum(sizes)
+        sizes = [
+            [size for model in models for size in scratch_sizes(model, each.planner, limits)] for each in dispatchers
+        ]
+        if max(map(max, sizes)) <= largest or limits.tokens <= rows:
+            return limits, max(map(sum, sizes))
         limits = replace(limits, tokens=max(limits.tokens // 2, rows))
 
 
-def _most_pages(dispatcher: Dispatcher, models: list[Model], limits: Limits) -> int:
+def _most_pages(largest_buffer: int, models: list[Model], limits: Limits) -> int:
     """A layer's keys are one buffer, and so are its values."""
     types = (limits.key_type, limits.value_type)
     widest = max(heads.page_bytes(type) for model in models for heads in model.caches for type in types)
-    return dispatcher.gpu.memory.max_allocation // widest - 1
+    return largest_buffer // widest - 1
 
 
 def _check_vocabularies(main: Checkpoint, draft: Checkpoint) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from pumice.engine.protocol import EngineSettings
 from pumice.models.model import Model
+from pumice.models.parts import layer_of
 
 GIB = 1 << 30
 USUAL_BUS = 25e9  # bytes a second, of PCIe 4.0 x16
@@ -24,10 +25,10 @@ def weights_of(model: Model) -> list[Weight]:
     """In the order in which they leave the device: what a token reads least of goes first."""
     weights = []
     for name, size in model.layout.matrix_bytes.items():
-        block, is_experts = re.match(r"blk\.(\d+)\.", name), "_exps." in name
-        is_head = name == ("token_embd.weight" if model.head is model.embedding else "output.weight")
+        block, is_experts = layer_of(name), "_exps." in name
+        is_head = model.has_head and name == ("token_embd.weight" if model.head is model.embedding else "output.weight")
         is_table = name.endswith("token_embd.weight") and not is_head
-        layer = int(block[1]) if block else model.config.layers if is_head else -1
+        layer = block if block is not None else model.config.layers if is_head else -1
         share = 0.0 if is_table else model.expert_share if is_experts else 1.0
         weights += [Weight(name, size, layer, share, is_experts)] * bool(name)
     return sorted(weights, key=lambda weight: (weight.share, weight.layer))

@@ -29,7 +29,9 @@ class EngineSettings:
     host_tensors: tuple[str, ...] = ()  # and so do tensors whose names match one of these patterns
     fit: bool = True  # and more, if the model would not fit otherwise
     spare_memory: int = 1024  # MiB to leave free on the device
-    device: str | None = None
+    device: str | None = None  # or several with commas between them, which get consecutive layers
+    tensor_split: tuple[float, ...] = ()  # each device's share of the layers; without them, free memory decides
+    may_split: bool = True  # over more GPUs than the best, if no device is named and the model needs them
     profile: str | None = None  # choose kernels as for this device profile
     rule_files: tuple[str, ...] = ()
 

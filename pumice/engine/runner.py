@@ -38,6 +38,7 @@ class Runner:
     def __init__(self, forward: Forward, vocabulary: int) -> None:
         """It samples no token past `vocabulary`."""
         self.forward, self.vocabulary = forward, min(vocabulary, forward.model.config.vocabulary)
+        self.forwards: Sequence[Forward] = [forward]  # on all devices
         dispatcher, rows = forward.dispatcher, forward.limits.logit_rows
         self._always_apart = bool(dispatcher.switches.max_nodes_per_submit)
         logits = Logits(forward.logits, rows, forward.logit_stride, self.vocabulary, forward.last_sampled)
@@ -66,11 +67,7 @@ class Runner:
         self._flights.reverse()
         flight = self._flights[0]
         flight.wait()
-        for source, target in copies:
-            self.forward.copy_page(flight.transfer, source, target)
-        for source, target in twin_copies:
-            self.forward.copy_page(flight.transfer, source, target, twins=True)
-        commands = self.forward.prepare(spans, flight.transfer) if spans else []
+        commands = self.forward.prepare(spans, flight.transfer, copies, twin_copies)
         sampling = [] if rows is None else flight.sampler.prepare(rows)
         flight.transfer.submit([*commands, *sampling], apart=long or self._always_apart)
         flight.submitted_at = time.perf_counter()

@@ -1,20 +1,21 @@
 """A model on a device: its weights, its KV cache, and its steps, each recorded once and replayed."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 
 from pumice.dispatcher.attention import DECODE_LABEL
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch, Planner
-from pumice.dispatcher.matrices import WeightLayout, nowhere
+from pumice.dispatcher.matrices import Allocate, WeightLayout, nowhere
 from pumice.dispatcher.tuning import confirm_rules
 from pumice.dispatcher.upload import upload
 from pumice.gpu.commands import Commands
-from pumice.gpu.memory import LARGEST_BUFFER
+from pumice.gpu.memory import LARGEST_BUFFER, Buffer
 from pumice.gpu.transfer import Transfer
 from pumice.models.architectures import build_model
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.model import Model
+from pumice.models.parts import build_part
 from pumice.models.span import Span
 from pumice.models.tracing import Limits, Trace, Tracer, padded_width
 
@@ -25,18 +26,30 @@ def _silent(what: str, fraction: float) -> None:
     pass
 
 
-def plan_model(checkpoint: Checkpoint) -> Model:
+def _build(
+    checkpoint: Checkpoint, layers: range | None, allocate: Allocate, largest: int, elsewhere: Mapping[str, Allocate]
+) -> Model:
+    if layers is None:
+        return build_model(checkpoint, WeightLayout(allocate, largest, elsewhere))
+    return build_part(checkpoint, layers, allocate, largest, elsewhere)
+
+
+def plan_model(checkpoint: Checkpoint, layers: range | None = None) -> Model:
     """The model with its weights nowhere: for sizes and plans before, or without, a device."""
-    return build_model(checkpoint, WeightLayout(nowhere, LARGEST_BUFFER))
+    return _build(checkpoint, layers, nowhere, LARGEST_BUFFER, {})
 
 
 def load_model(
-    dispatcher: Dispatcher, checkpoint: Checkpoint, progress: Progress = _silent, in_host: Iterable[str] = ()
+    dispatcher: Dispatcher,
+    checkpoint: Checkpoint,
+    progress: Progress = _silent,
+    in_host: Iterable[str] = (),
+    layers: range | None = None,
 ) -> Model:
-    """The tensors named in `in_host` go to host memory."""
+    """The tensors named in `in_host` go to host memory. With `layers`, only that part of the model is loaded."""
     memory = dispatcher.gpu.memory
     elsewhere = dict.fromkeys(in_host, partial(memory.allocate, place="host"))
-    model = build_model(checkpoint, WeightLayout(memory.allocate, memory.max_allocation, elsewhere))
+    model = _build(checkpoint, layers, memory.allocate, memory.max_allocation, elsewhere)
     upload(dispatcher, model.layout, lambda done: progress("Loading weights", done))
     return model
 
@@ -78,17 +91,36 @@ class Forward:
         if tokens == rows == len(spans):
             return [self._trace("decode", padded_width(tokens, min(limits.slots, limits.tokens, limits.logit_rows)))]
         body = self._trace("body", padded_width(tokens, limits.tokens))
-        return [body, self._trace("head", padded_width(rows, limits.logit_rows))] if rows else [body]
+        if not (rows and self.model.has_head):
+            return [body]
+        return [body, self._trace("head", padded_width(rows, limits.logit_rows))]
 
-    def prepare(self, spans: Sequence[Span], transfer: Transfer) -> list[Commands]:
-        """Stages the step's inputs in `transfer`, and returns the recordings to submit with it."""
+    def stream(self, spans: Sequence[Span]) -> Buffer:
+        """The step's residual stream, padding included: what one part of a model leaves and the next starts from."""
+        residual = self._tracer.residual
+        return residual.part(0, residual.size // self.limits.tokens * self.traces_for(spans)[0].width)
+
+    def prepare(
+        self,
+        spans: Sequence[Span],
+        transfer: Transfer,
+        copies: Sequence[tuple[int, int]] = (),
+        twin_copies: Sequence[tuple[int, int]] = (),
+    ) -> list[Commands]:
+        """Stages the step's page copies and inputs in `transfer`, and returns the recordings to submit with it."""
+        for source, target in copies:
+            self._copy_page(transfer, source, target)
+        for source, target in twin_copies:
+            self._copy_page(transfer, source, target, twins=True)
+        if not spans:
+            return []
         traces = self.traces_for(spans)
         assert traces[0].inputs is not None
         lone_tokens = any(len(span.tokens) == 1 for span in spans)
         transfer.upload(self._tracer.block, traces[0].inputs.words(spans))
         return [commands for trace in traces for commands in self._recorded(trace, lone_tokens)]
 
-    def copy_page(self, transfer: Transfer, source: int, target: int, twins: bool = False) -> None:
+    def _copy_page(self, transfer: Transfer, source: int, target: int, twins: bool = False) -> None:
         for heads, cache in zip(self.model.caches, self._tracer.caches, strict=True):
             buffers = (cache.keys,) if heads.keys_are_values else (cache.keys, cache.values)
             for buffer in buffers if twins == bool(self.limits.twins and heads.window) else ():

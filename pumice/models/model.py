@@ -13,6 +13,8 @@ from pumice.models.step import Step
 
 
 class Block(Protocol):
+    """A dataclass. One that uses a KV cache, a recurrent state or a RoPE has it as `cache`, `state` or `rope`."""
+
     def __call__(self, step: Step, x: Stream) -> None: ...
 
 
@@ -48,6 +50,11 @@ class Model:
     caches: list[Heads] = field(default_factory=list)
     ropes: list[Rope] = field(default_factory=list)
     states: list[int] = field(default_factory=list)  # the bytes of a cell, for each recurrent layer
+    window: int = 0  # the widest sliding window, if only some layers have one. Those can then keep a smaller cache
+    indivisible: str = ""  # what keeps its layers on one device
+    # A part of a model, on one of several devices, may lack either end.
+    has_embedding: bool = True
+    has_head: bool = True
 
     @staticmethod
     def begin(reader: Reader) -> "Model":
@@ -67,12 +74,6 @@ class Model:
     @property
     def weight_bytes(self) -> int:
         return self.layout.bytes
-
-    @property
-    def window(self) -> int:
-        """The widest sliding window, if only some layers have one. Those can then keep a smaller cache."""
-        windows = [heads.window for heads in self.caches]
-        return 0 if all(windows) else max(windows)
 
     @property
     def head_shapes(self) -> Sequence[Heads]:

@@ -82,25 +82,25 @@ class Tracer:
         listed_pages *= 2 if limits.twins else 1
         self.block = self.scratch.get("inputs", _list_bytes(model, limits) + 4 * listed_pages)
         self.last_sampled = self.scratch.get("last sampled", 4 * limits.slots)
-        self.logits = self.scratch.get("logits", 4 * limits.logit_rows * model.head.rows)
-        self._residual = self.scratch.get("residual", 4 * limits.tokens * round_up(model.config.width, STEP_COLUMNS))
+        self.logits = self.scratch.get("logits", 4 * (limits.logit_rows * model.head.rows if model.has_head else 1))
+        self.residual = self.scratch.get("residual", 4 * limits.tokens * round_up(model.config.width, STEP_COLUMNS))
 
     def samples(self, planner: Planner) -> Iterator[Launch]:
         """Launches of every variant that any step uses. Layers repeat, so one of each kind is enough to trace."""
         limits, blocks = self.limits, self._distinct_blocks(planner)
         for width in recorded_widths(limits.tokens):
             yield from self.step(planner, "body", width, blocks).launches
-        for width in recorded_widths(limits.logit_rows):
+        for width in recorded_widths(limits.logit_rows) if self.model.has_head else ():
             yield from self.head(planner, width).launches
         for width in recorded_widths(min(limits.slots, limits.tokens, limits.logit_rows)):
             yield from self.step(planner, "decode", width, blocks).launches
 
     def step(self, planner: Planner, kind: str, width: int, blocks: Sequence[Block] = ()) -> Trace:
-        blocks = blocks or self.model.blocks
+        blocks, has_head = blocks or self.model.blocks, self.model.has_head
         step, x, inputs = self._begin(planner, width, kernel_tokens={1, width} if kind == "body" else {1})
-        for block in blocks[:-1] if kind == "body" and isinstance(blocks[-1], Tokenwise) else blocks:
+        for block in blocks[:-1] if has_head and kind == "body" and isinstance(blocks[-1], Tokenwise) else blocks:
             block(step, x)
-        if kind == "decode":
+        if has_head and kind == "decode":
             self._logits(step.ops, step.ops.norm(x, self.model.final_norm))
         else:
             step.ops.settle(x)
@@ -124,7 +124,7 @@ class Tracer:
             heads: {n: self._work_plan(planner, heads, n) for n in sorted(kernel_tokens)} for heads in model.head_shapes
         }
         inputs = StepInputs(self.block, width, limits.slots, limits.logit_rows, plans, limits.twins, bool(self.states))
-        ops, x = Ops(planner, self.scratch, width), Stream(self._residual, model.config.width)
+        ops, x = Ops(planner, self.scratch, width), Stream(self.residual, model.config.width)
         context = min((limits.pages - 1) * PAGE_TOKENS, model.config.trained_context)
         tables = {
             rope: rotations(ops, str(index), rope.table_for(context), rope.head_size, inputs.positions)
@@ -144,12 +144,15 @@ class Tracer:
             self.states,
             StateWork(inputs.state_spans, inputs.state_saves, max(kernel_tokens)),
         )
-        ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
+        if model.has_embedding:
+            ops.embed(x, model.embedding, inputs.tokens, self.last_sampled, model.embedding_scale)
+        elif tables:
+            ops.launches[-1].overlaps = False  # there is no embedding for the tables to run beside
         return step, x, inputs
 
     def head(self, planner: Planner, width: int) -> Trace:
         ops, last = Ops(planner, self.scratch, width), self.model.blocks[-1]
-        x = ops.gather(Stream(self._residual, self.model.config.width), picks=self.block)
+        x = ops.gather(Stream(self.residual, self.model.config.width), picks=self.block)
         if isinstance(last, Tokenwise):
             last.apply(ops, x)
         self._logits(ops, ops.norm(x, self.model.final_norm))

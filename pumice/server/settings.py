@@ -33,6 +33,8 @@ class Settings:
     fit: bool = True
     spare_memory: int = EngineSettings.spare_memory
     device: str | None = None
+    tensor_split: tuple[float, ...] = ()
+    may_split: bool = True
     profile: str | None = None
     rule_files: tuple[str, ...] = ()
     hang_timeout: int = 60  # seconds without a finished step after which the engine is replaced

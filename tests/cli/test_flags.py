@@ -63,7 +63,9 @@ def test_a_flag_beats_its_variable():
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("-dev Vulkan0,Vulkan2 -mg 1", {"device": "Vulkan2"}),
+        ("-dev Vulkan0,Vulkan2 -mg 1 -sm none -ts 1,1", {"device": "Vulkan2", "may_split": False}),
+        ("-dev Vulkan0,Vulkan2 -mg 1", {"device": "Vulkan0,Vulkan2"}),
+        ("-ts 1,1 -ts 3/0.5 -sm row", {"tensor_split": (3, 0.5)}),
         ("-mg 1", {"device": "Vulkan1"}),
         ("--spec-type none", {"max_draft": 0}),
         ("--reasoning-budget 0", {"reasoning": "off"}),
@@ -102,6 +104,7 @@ def test_a_key_file_from_windows(tmp_path):
         ("-m a --api-key half secret", "^one value too many after --api-key$"),
         ("-m a --host ''", "--host: it is empty"),
         ("-m a -c 4k", "-c: expected a whole number"),
+        ("-m a -ts 3,-1", "-ts: expected a number from 0"),
         ("-m a --temp nan", "--temp: expected a number"),
         ("-m a --port 70000", "from 0 to 65535"),
         ("-m a --chat-template-file missing", "cannot read missing"),

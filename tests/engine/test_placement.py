@@ -8,7 +8,7 @@ import pytest
 from pumice.bench.shapes import SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.cli.flags import parse
-from pumice.engine import loading, placement, sizing
+from pumice.engine import devices, loading, placement, sizing
 from pumice.engine.engine import Engine
 from pumice.engine.protocol import EngineSettings, Request, Sampling
 from pumice.errors import OutOfDeviceMemoryError, PumiceError
@@ -72,6 +72,7 @@ def test_the_answer_is_the_same_from_host_memory(make_model, monkeypatch, caplog
     # A card that is half a megabyte short.
     for module in (loading, sizing):
         monkeypatch.setattr(module, "SHARE_HOST_MEMORY", ())
+    for module in (devices, sizing):
         monkeypatch.setattr(module, "MARGIN", 0)
     monkeypatch.setattr(Adapter, "free_memory", lambda _: needs[0][3] - 500_000)
     with caplog.at_level(logging.WARNING):

@@ -22,6 +22,8 @@ from pumice.models import tracing
 TOLERANCE = 0.03  # of a log probability: caches, and on GPUs activations, are rounded to fp16
 SAMPLING = Sampling(temperature=1.0, seed=3)
 FP16_MAX = 65504
+# Also run on one device opened twice. The first then has no KV cache, or only layers with a window.
+SPLIT = {"qwen35-split": (1, 1), "gpt-oss-split": (1, 1)}
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Subject:
     path: object
     reference: torch.nn.Module
     engine: Engine
+    shares: tuple
 
     @torch.no_grad()
     def expected(self, tokens):
@@ -72,19 +75,23 @@ def text(length, seed):
 
 
 @contextmanager
-def open_engine(path, context):
+def open_engine(path, context, shares, repeat_device):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(tracing, "PADDING", ((1, 1), (32, 32)))  # fewer widths, whose pipelines take most of the time
-        with closing(Engine(EngineSettings(str(path), context=context, slots=3, batch=32, max_draft=3))) as engine:
+        if shares:
+            repeat_device(patch, len(shares))
+        settings = EngineSettings(str(path), context=context, slots=3, batch=32, max_draft=3, tensor_split=shares)
+        with closing(Engine(settings)) as engine:
+            assert len(engine.runner.forwards) == max(len(shares), 1)
             yield engine
 
 
-@pytest.fixture(scope="module", params=CASES)
-def subject(request, tmp_path_factory):
-    case, folder = CASES[request.param], tmp_path_factory.mktemp("case")
-    reference, path = build(case, folder), folder / "model.gguf"
-    with open_engine(path, context=256) as engine:
-        yield Subject(case, path, reference, engine)
+@pytest.fixture(scope="module", params=[*CASES, *SPLIT])
+def subject(request, tmp_path_factory, repeat_device):
+    case, folder = CASES[request.param.removesuffix("-split")], tmp_path_factory.mktemp("case")
+    reference, path, shares = build(case, folder), folder / "model.gguf", SPLIT.get(request.param, ())
+    with open_engine(path, 256, shares, repeat_device) as engine:
+        yield Subject(case, path, reference, engine, shares)
 
 
 def test_a_prompt_in_slices_then_decode(subject):
@@ -122,9 +129,9 @@ def test_pausing(subject):
     assert subject.engine.stats().pauses > pauses
 
 
-@pytest.mark.parametrize("subject", ["gemma4-e"], indirect=True)
-def test_sliding_windows_in_a_pool_of_their_own(subject):
-    with open_engine(subject.path, context=64 * 64) as engine:
+@pytest.mark.parametrize("subject", ["gemma4-e", "gpt-oss-split"], indirect=True)
+def test_sliding_windows_in_a_pool_of_their_own(subject, repeat_device):
+    with open_engine(subject.path, 64 * 64, subject.shares, repeat_device) as engine:
         forward, small = engine.runner.forward, replace(subject, engine=engine)
         assert 0 < forward.limits.twins < forward.limits.pages / 2
         # Together these pass through more pages than that pool has.

@@ -33,4 +33,6 @@ def build_model(checkpoint: Checkpoint, layout: WeightLayout) -> Model:
         raise reader.fault(f"the architecture {reader.architecture[:40]!r} is not supported; these are: {known}")
     model = ARCHITECTURES[reader.architecture](reader)
     reader.refuse_the_rest()
+    windows = [heads.window for heads in model.caches]
+    model.window = 0 if all(windows) else max(windows)
     return model

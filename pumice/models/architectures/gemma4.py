@@ -91,6 +91,8 @@ def build(reader: Reader) -> Model:
     ]
     first_sharing = model.config.layers - reader.count("attention.shared_kv_layers", 0)
     embeddings = _load_embeddings(reader, model)
+    if embeddings or first_sharing < model.config.layers:
+        model.indivisible = "per-layer embeddings" if embeddings else "KV caches that layers share"
     latest: dict[Heads, int] = {}  # the last cache of each shape, which the layers without one read
     for index in range(model.config.layers):
         layer, window = f"blk.{index}", gemma3.window_of(reader, index)
