@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 Place = Literal["device", "host"]
 ALIGNMENT = 256
 MIB = 1 << 20
+# A driver on the CPU makes uniform loads even when no lane is active, so one step past the end of a loop's buffer.
+SOFTWARE_SLACK = 64 << 10
 LARGEST_BUFFER = 2047 * MIB  # shaders index with 32 bits
 
 
@@ -130,8 +132,9 @@ class Arena:
         handle = create(vk.lib.vkCreateBuffer, self._device, vk.VkBufferCreateInfo(size=size, usage=usage))
         needs = vk.vkGetBufferMemoryRequirements(self._device, handle)
         addressable = vk.VkMemoryAllocateFlagsInfo(flags=vk.VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT)
-        for memory_type in self._memory_types(place, needs.memoryTypeBits, needs.size):
-            info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=needs.size, memoryTypeIndex=memory_type)
+        total = needs.size + SOFTWARE_SLACK * (self._adapter.facts.device_type == "software")
+        for memory_type in self._memory_types(place, needs.memoryTypeBits, total):
+            info = vk.VkMemoryAllocateInfo(pNext=addressable, allocationSize=total, memoryTypeIndex=memory_type)
             try:
                 memory = create(vk.lib.vkAllocateMemory, self._device, info)
                 break
