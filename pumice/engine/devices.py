@@ -38,7 +38,7 @@ class Devices:
         if len({name.lower().removeprefix("vulkan") for name in names}) < len(names):
             raise PumiceError(f"-dev names a device twice: {settings.device}")
         if any(settings.tensor_split):
-            names = names or [_name(adapter) for adapter in _of_the_best_kind()]
+            names = names or [_name(adapter) for adapter in best_adapters()]
             self._shares = [share for share in settings.tensor_split[: len(names)] if share]
             if not self._shares:
                 raise PumiceError(f"-ts gives no share to {' or '.join(names)}, and no other device is in use")
@@ -69,7 +69,7 @@ class Devices:
         if needed + scratch <= self.usable(first)[0]:
             return False
         needed += model.layout.matrix_bytes["token_embd.weight"] * (model.head is model.embedding)  # at both ends
-        others = [each for each in _of_the_best_kind() if each.index != first.index and self.usable(each)[1] > scratch]
+        others = [each for each in best_adapters() if each.index != first.index and self.usable(each)[1] > scratch]
         others.sort(key=self.usable, reverse=True)
         chosen = [first]
         while others and sum(self.usable(each)[1] - scratch for each in chosen) < needed:
@@ -124,7 +124,8 @@ def _name(adapter: Adapter) -> str:
     return f"Vulkan{adapter.index}"
 
 
-def _of_the_best_kind() -> list[Adapter]:
+def best_adapters() -> list[Adapter]:
+    """This machine's devices of its best kind: an integrated GPU beside discrete ones would only slow them."""
     adapters = list_adapters(switch_settings().visible_devices)
     best = choose_adapter(adapters).facts.device_type
     return [each for each in adapters if each.facts.device_type == best and not each.obstacle]

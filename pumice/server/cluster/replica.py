@@ -12,8 +12,7 @@ import ray
 from ray import serve
 from starlette.types import Message
 
-from pumice.gpu.adapters import choose_adapter, list_adapters
-from pumice.heuristics import switch_settings
+from pumice.engine.devices import best_adapters
 from pumice.server.launch import Launch
 from pumice.server.settings import Settings
 from pumice.server.site import Site
@@ -32,10 +31,7 @@ class Forwarded:
 
 
 def local_devices() -> list[str]:
-    """This machine's devices of its best kind: an integrated GPU beside discrete ones would only slow them."""
-    adapters = list_adapters(switch_settings().visible_devices)
-    best = choose_adapter(adapters).facts.device_type
-    return [f"Vulkan{each.index}" for each in adapters if each.facts.device_type == best and not each.obstacle]
+    return [f"Vulkan{each.index}" for each in best_adapters()]
 
 
 def listen_only_on_the_nodes_address() -> None:
