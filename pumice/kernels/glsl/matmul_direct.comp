@@ -33,7 +33,8 @@ void multiply_cells(uint step, uint group) {
 void multiply_tiles() {
     UNROLL(i, TILES_PER_OUTPUT * TILE_COLUMNS) sums[i] = vec2(0);
     const uvec2 steps = split_steps(STEPS, 1);
-    [[dont_unroll]] for (uint at = steps.x * 4; at < steps.y * 4; at++) multiply_cells(at / 4, at % 4);
+    // A CPU runs the body once more with no lane left, and still makes the loads that lanes share.
+    [[dont_unroll]] for (uint at = steps.x * 4; at < steps.y * 4; at++) multiply_cells(min(at / 4, STEPS - 1), at % 4);
 
     const uint row = own_tile(0) * 16 + THREAD % 8 * 2, up_tile = TILES_PER_OUTPUT - 1;
     const vec2 gains = load_gains(weights, weight_tile(own_tile(0)), THREAD % 8 * 4);
