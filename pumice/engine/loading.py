@@ -14,7 +14,7 @@ from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.engine import placement
 from pumice.engine.devices import Devices
 from pumice.engine.pacing import Pace, SoftwarePace
-from pumice.engine.protocol import EngineInfo, EngineSettings, Progress
+from pumice.engine.protocol import MAX_BATCH, EngineInfo, EngineSettings, Progress
 from pumice.engine.relay import Relay
 from pumice.engine.runner import Runner
 from pumice.engine.sampler import ROW_EDIT_BYTES
@@ -85,7 +85,7 @@ def load(devices: Devices, settings: EngineSettings, progress: Progress) -> Part
         raise PumiceError(f"{checkpoints[1].name} has recurrent layers, so it cannot be a draft model; leave out -md")
     config = planned[0].config
     slots = settings.slots or (SOFTWARE_SLOTS if software else GPU_SLOTS)
-    batch = min(settings.batch, SoftwarePace.LONGEST) if software else settings.batch
+    batch = min(settings.batch, SoftwarePace.LONGEST if software else MAX_BATCH)
     batch = min(batch, *(model.most_tokens for model in planned))
     rows = slots + SPARE_ROWS
     limits = Limits(1, slots, max(batch, rows), rows, settings.key_type, settings.value_type)

@@ -9,6 +9,8 @@ SlotState = Literal["prefill", "decode"]
 
 MAX_TOP_LOGPROBS = 20
 MAX_LOGIT_BIASES = 1024
+MAX_DRY_ALLOWED_LENGTH = 128
+MAX_BATCH = 4096  # a wider step could pass the 65,535 workgroups that Vulkan promises
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,7 @@ import math
 
 import numpy as np
 
-from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, EngineInfo, Request
-
-MAX_DRY_ALLOWED_LENGTH = 128
+from pumice.engine.protocol import MAX_DRY_ALLOWED_LENGTH, MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, EngineInfo, Request
 
 
 def objection(request: Request, info: EngineInfo) -> str | None:

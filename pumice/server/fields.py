@@ -7,10 +7,10 @@ from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from pydantic import AfterValidator, AliasChoices, Field, model_validator
 from pydantic_core import to_json
 
-from pumice.engine.protocol import MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
+from pumice.engine.protocol import MAX_DRY_ALLOWED_LENGTH, MAX_LOGIT_BIASES, MAX_TOP_LOGPROBS, Sampling
 from pumice.server.body import Fields, Items
 from pumice.server.errors import JSON
-from pumice.server.limits import MAX_CHOICES, MAX_DRY_ALLOWED, MAX_SCHEMA_BYTES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
+from pumice.server.limits import MAX_CHOICES, MAX_SCHEMA_BYTES, MAX_STOP_CHARACTERS, MAX_STOP_STRINGS
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -113,7 +113,7 @@ class GenerationFields(Fields):
     frequency_penalty: Penalty = Sampling.frequency_penalty
     dry_multiplier: Annotated[float, Field(ge=0, le=1000)] = Sampling.dry_multiplier
     dry_base: Annotated[float, Field(ge=1, le=1000)] = Sampling.dry_base
-    dry_allowed_length: Annotated[int, Field(ge=0, le=MAX_DRY_ALLOWED)] = Sampling.dry_allowed_length
+    dry_allowed_length: Annotated[int, Field(ge=0, le=MAX_DRY_ALLOWED_LENGTH)] = Sampling.dry_allowed_length
     dry_penalty_last_n: Count = Sampling.dry_penalty_last_n
     dry_sequence_breakers: ShortStrings = list(Sampling.dry_sequence_breakers)
     logit_bias: Biases = []

@@ -7,7 +7,6 @@ MAX_ITEMS = 1 << 20  # in one list or object
 MAX_MESSAGES = 20_000
 MAX_STOP_STRINGS = 256
 MAX_STOP_CHARACTERS = 1024
-MAX_DRY_ALLOWED = 128  # the engine's limit, whose own refusal would come after a stream's headers
 MAX_SCHEMA_BYTES = 1 << 20  # of one schema or grammar, and of all tools together
 MAX_CHOICES = 1024  # prompts times n
 MAX_BATCH_TOKENS = 4 << 20  # in the prompts of all choices together

@@ -8,9 +8,12 @@ from gguf import GGMLQuantizationType as Type
 from pumice.bench.random_weights import random_tensor
 from pumice.bench.shapes import SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
-from pumice.engine.protocol import EngineSettings
+from pumice.cli.kernel_options import step_launches
+from pumice.dispatcher.launch import Planner
+from pumice.engine.protocol import MAX_BATCH, EngineSettings
 from pumice.engine.sizing import window_pool
 from pumice.errors import PumiceError
+from pumice.heuristics import load_overrides, load_profile
 from pumice.models.forward import page_bytes, plan_model
 from pumice.models.tracing import Limits
 
@@ -82,3 +85,11 @@ def test_sliding_windows_get_a_pool_of_their_own_where_that_saves_memory(shape, 
     sizes = (page_bytes(model, "f16", "f16", windows_only) for windows_only in (False, True))
     limits = Limits(1, settings.get("slots", 32), 2048, 64)
     assert window_pool(EngineSettings("", **settings), limits, model, *sizes, room * GIB) == (slots, twins)
+
+
+@pytest.mark.parametrize("shape", ["llama-8b", "qwen3moe-30b", "qwen35moe-35b", "deepseek2-30b"])
+@pytest.mark.parametrize("profile", ["rx-470", "arc-a770", "h100"])
+def test_the_widest_step_keeps_to_the_workgroups_that_vulkan_promises(shape, profile):
+    facts = load_profile(profile)
+    model, planner = plan_model(checkpoint(shape, layers=4)), Planner(facts, load_overrides(facts))
+    assert max(max(launch.groups) for launch in step_launches(model, planner, MAX_BATCH, "f16")) <= 65_535

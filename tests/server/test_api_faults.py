@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from scripted import wait_until
 
-from pumice.engine.validation import MAX_DRY_ALLOWED_LENGTH
+from pumice.engine.protocol import MAX_DRY_ALLOWED_LENGTH
 from pumice.server import bulk, limits, transport
 from pumice.server.body import Fields
 from pumice.server.dialects.anthropic import MessagesBody
