@@ -14,6 +14,7 @@ from pumice.bench.random_weights import random_tensor
 from pumice.bench.shapes import MIXES, Mix, Shape
 from pumice.bench.synthetic_hybrids import hybrid_keys, hybrid_layer
 from pumice.errors import PumiceError
+from pumice.kernels.quantising import gets_more_bits
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # the last ids
@@ -125,7 +126,7 @@ def _tensors(shape: Shape, mix: Mix, seed: int) -> Iterator[StoredTensor]:
     stack, suffix = ((shape.experts,), "_exps") if shape.experts else ((), "")
     for layer in range(shape.layers):
         block = f"blk.{layer}"
-        sensitive = mix.sensitive if _gets_more_bits(layer, shape.layers) else mix.most
+        sensitive = mix.sensitive if gets_more_bits(layer, shape.layers) else mix.most
         if shape.delta_heads or shape.query_rank:
             yield from hybrid_layer(shape, layer, mix.most, sensitive, matrix, norm)
             continue
@@ -178,11 +179,6 @@ def _beside_experts(shape: Shape) -> dict[str, tuple[int, ...]]:
         "attn_output.bias": (width,),
         "attn_sinks.weight": (shape.heads,),
     }
-
-
-def _gets_more_bits(layer: int, layers: int) -> bool:
-    """llama.cpp's choice: the first and last eighth of the layers, and every third one between."""
-    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
 
 
 def _read_without_high_bytes(head: StoredTensor, view: memoryview, offset: int) -> None:

@@ -24,6 +24,7 @@ from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.bench.timing import Timer, Timing, Workload
 from pumice.cli.bench_ops import bench_ops
 from pumice.cli.model_options import (
+    LIST_HELP,
     AsJson,
     Device,
     HostExperts,
@@ -33,6 +34,7 @@ from pumice.cli.model_options import (
     Rules,
     ValueType,
     engine_settings,
+    numbers,
 )
 from pumice.engine.protocol import GREEDY, EngineInfo, EngineSettings, Sampling
 from pumice.errors import PumiceError
@@ -45,7 +47,6 @@ bench.command("ops")(bench_ops)
 Repeats = Annotated[int, Option("-r", "--repetitions", min=1)]
 Sampled = Annotated[bool, Option("--sample", help="Sample with the usual settings and a penalty; else greedily.")]
 Ignored = Annotated[str | None, Option("-fa", "-ngl", hidden=True)]  # habits from llama-bench
-LIST_HELP = "A list such as 1,4,8-16."
 
 
 @bench.callback(invoke_without_command=True)
@@ -198,16 +199,6 @@ def synth(
         write_gguf(synthetic_checkpoint(sizes, mix.upper(), f"synthetic {shape}", seed), path)
     except OSError as error:
         raise PumiceError(f"cannot write {path}: {error.strerror}") from None
-
-
-def numbers(text: str, least: int = 0) -> list[int]:
-    found: list[int] = []
-    for part in text.split(","):
-        ends = [int(end) if end.strip().isdecimal() and len(end) < 8 else -1 for end in part.split("-")]
-        if len(ends) > 2 or not least <= ends[0] <= ends[-1]:
-            raise PumiceError(f"{text!r} is not a list of whole numbers from {least} up, such as 1,4,8-16")
-        found += range(ends[0], ends[-1] + 1)
-    return found
 
 
 def measure(

@@ -10,7 +10,7 @@ from typer import Option
 
 from pumice.bench.tables import markdown
 from pumice.cli.kernel_options import Profile, progress_bar, step_launches, unloaded_model
-from pumice.cli.model_options import AsJson, Device, Model, Repo, Rules
+from pumice.cli.model_options import LIST_HELP, AsJson, Device, Model, Repo, Rules, numbers
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.workloads import Bench, CopyWork, ProductWork, Workload, workloads_of
 from pumice.errors import PumiceError
@@ -27,7 +27,7 @@ Row = dict[str, Any]
 def bench_ops(
     model: Model = None,
     repo: Repo = None,
-    widths: Annotated[str, Option("-n", "--widths", help="A list such as 1,4,8-16.")] = "1-32",
+    widths: Annotated[str, Option("-n", "--widths", help=LIST_HELP)] = "1-32",
     copies: Annotated[bool, Option("--copy", help="Time permuted copies against plain ones.")] = False,
     profile: Profile = None,
     rules: Rules = None,
@@ -35,8 +35,6 @@ def bench_ops(
     as_json: AsJson = False,
 ) -> None:
     """Time, GB/s and TFLOP/s of a model's matmuls and attention at each width, with cliffs flagged."""
-    from pumice.cli.bench import numbers  # which imports this module to mount it
-
     if copies == bool(model or repo):
         raise PumiceError("name either a model, with -m FILE, or --copy")
     counts = sorted(set(numbers(widths, 1)))

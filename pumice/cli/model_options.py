@@ -16,6 +16,17 @@ Rules = Annotated[list[Path] | None, Option("--rules", help="Kernel rules that o
 KeyType = Annotated[str, Option("-ctk", "--cache-type-k", help="f16, q8_0 or q4_0.")]
 ValueType = Annotated[str, Option("-ctv", "--cache-type-v", help="f16, q8_0 or q4_0.")]
 HostExperts = Annotated[int, Option("-ncmoe", "--n-cpu-moe", min=0, help="Layers whose experts stay in host memory.")]
+LIST_HELP = "A list such as 1,4,8-16."
+
+
+def numbers(text: str, least: int = 0) -> list[int]:
+    found: list[int] = []
+    for part in text.split(","):
+        ends = [int(end) if end.strip().isdecimal() and len(end) < 8 else -1 for end in part.split("-")]
+        if len(ends) > 2 or not least <= ends[0] <= ends[-1]:
+            raise PumiceError(f"{text!r} is not a list of whole numbers from {least} up, such as 1,4,8-16")
+        found += range(ends[0], ends[-1] + 1)
+    return found
 
 
 def engine_settings(

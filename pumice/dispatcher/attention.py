@@ -13,7 +13,7 @@ from pumice.dispatcher.ops import Norm, Ops, Source, Stream
 from pumice.dispatcher.scratch import Scratch
 from pumice.gpu.commands import Argument
 from pumice.gpu.memory import Buffer
-from pumice.kernels.attentions import CACHE_BITS
+from pumice.kernels.attentions import CACHE_BITS, cache_bytes
 from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS, Attention
 
@@ -35,8 +35,7 @@ class Heads:
 
     def page_bytes(self, type: str) -> int:
         """Of keys or of values."""
-        bits = CACHE_BITS[type]
-        return self.kv * PAGE_TOKENS * self.size * (2 * bits + (bits < 16)) // 16
+        return cache_bytes(self.kv * PAGE_TOKENS * self.size, CACHE_BITS[type])
 
 
 @dataclass(frozen=True)

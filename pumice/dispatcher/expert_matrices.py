@@ -1,7 +1,7 @@
 """Where a layer's experts go on the device: stacked, in as many allocations as it takes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pumice.dispatcher.matrices import Repack, Rows, WeightLayout, tile_bytes
 from pumice.gpu.commands import Argument
 from pumice.gpu.memory import Buffer
-from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS
+from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS
 from pumice.kernels.kernel import round_up
 
 
@@ -27,11 +27,7 @@ class ExpertRows:
         """These experts' rows: as one run where they need no padding and nothing lies between them."""
         each = self.tensor.count // self.experts
         run = len(experts) if self.count == each and each % STEP_COLUMNS == 0 else 1
-        return [self._rows(expert * each + self.first, run * self.count) for expert in experts[::run]]
-
-    def _rows(self, first: int, count: int) -> Rows:
-        start = first * FORMATS[self.tensor.type].row_bytes(self.tensor.depth)
-        return replace(self.tensor, count=count, read_into=lambda view, at: self.tensor.read_into(view, start + at))
+        return [self.tensor.part(expert * each + self.first, run * self.count) for expert in experts[::run]]
 
 
 @dataclass(frozen=True)

@@ -89,9 +89,7 @@ class ExpertProduct:
         return self.fused(lists, inputs, Epilogue(constants, {"outputs": outputs, "output_width": width}))
 
     def fused(self, lists: Buckets, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
-        common, launches = {"splits": 1, **epilogue.arguments}, []
-        if inputs.squares is not None:
-            common |= {"squares": inputs.squares, "inverse_depth": 1 / self.matrices.depth, "epsilon": inputs.epsilon}
+        common, launches = {"splits": 1, **epilogue.arguments, **inputs.norm_arguments(self.matrices.depth)}, []
         for segment in self.matrices.segments:
             op = self._ops[segment.type]
             implied = {"biased": segment.bias is not None, "ends_norm": inputs.squares is not None}

@@ -57,8 +57,7 @@ class Mixture:
             self._shared_down = Product(planner, experts.shared[1], ops.columns, "store", "ffn_down_shexp")
         slots = used + (self._shared_down.splits if self._shared_down else 0)
         self._lists = WorkLists(ops, experts.down.experts, used, slots)
-        forms = sorted({form for each in readers for form in each.forms})
-        needs = Needs(forms, all(each.defers_norm for each in readers))
+        needs = Needs(readers)
         if router_source:
             self._ranking = self._route(logits, router_source(logits), may_overlap=False)
             self._inputs = source(needs)

@@ -38,8 +38,7 @@ class _ByHead:
 def project_both(ops: Ops, matrices: tuple[Matrix, Matrix], source: Source) -> list[Stream]:
     """Two matmuls of one source, side by side, into fp32."""
     products = [Product(ops.planner, matrix, ops.columns, "store", "") for matrix in matrices]
-    forms = sorted({form for each in products for form in each.forms})
-    inputs = source(Needs(forms, all(each.defers_norm for each in products)))
+    inputs = source(Needs(products))
     first = project(ops, matrices[0], lambda _: inputs, "attn_q")
     ops.launches[-1].overlaps = products[0].fuses  # otherwise the two would use the same shares
     return [first, project(ops, matrices[1], lambda _: inputs, "attn_kv_a")]

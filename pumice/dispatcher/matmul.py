@@ -1,6 +1,6 @@
 """The launches of one matmul: a launch for each segment of the matrix and each chunk of columns."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -47,6 +47,11 @@ class Inputs:
     squares: Buffer | None = None
     epsilon: float = 0.0
 
+    def norm_arguments(self, depth: int) -> dict[str, Argument]:
+        if self.squares is None:
+            return {}
+        return {"squares": self.squares, "inverse_depth": 1 / depth, "epsilon": self.epsilon}
+
 
 class Consumer(Protocol):
     """What a producer of activations must know of the matmuls that read them."""
@@ -55,12 +60,12 @@ class Consumer(Protocol):
     defers_norm: bool
 
 
-@dataclass
 class Needs:
     """Of several matmuls together."""
 
-    forms: list[str]
-    defers_norm: bool
+    def __init__(self, consumers: Sequence[Consumer]) -> None:
+        self.forms = sorted({form for each in consumers for form in each.forms})
+        self.defers_norm = all(each.defers_norm for each in consumers)
 
 
 @dataclass(frozen=True)
@@ -108,9 +113,7 @@ class Product:
         self, inputs: Inputs, constants: Mapping[str, Any], arguments: Mapping[str, Argument]
     ) -> list[Launch]:
         depth, launches = self.matrix.depth, []
-        common = {"splits": self.splits, **arguments}
-        if inputs.squares is not None:
-            common |= {"squares": inputs.squares, "inverse_depth": 1 / depth, "epsilon": inputs.epsilon}
+        common = {"splits": self.splits, **arguments, **inputs.norm_arguments(depth)}
         for op, segment in zip(self._ops, self.matrix.segments, strict=True):
             first_column = 0
             for chunk, dispatch in enumerate(self._planner.plan(op).dispatches):

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any
 
@@ -44,6 +44,10 @@ class Rows:
             view[:] = raw[offset : offset + len(view)]
 
         return Rows(type, len(blocks), depth, read_into)
+
+    def part(self, first: int, count: int) -> "Rows":
+        start = first * row_bytes(self)
+        return replace(self, count=count, read_into=lambda view, at: self.read_into(view, start + at))
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,10 @@ class _PendingAdd:
     inputs: Inputs
     post_norm: Norm | None
 
+    @property
+    def fuses(self) -> bool:
+        return self.product.fuses and not self.post_norm
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -87,7 +91,7 @@ class Ops:
     def norm(self, x: Stream, norm: Norm) -> Source:
         def produce(consumer: Consumer) -> Inputs:
             add = x.pending
-            if add and add.product.fuses and add.product.defers_norm and not add.post_norm:
+            if add and add.fuses and add.product.defers_norm:
                 form = consumer.forms[0]
                 if consumer.defers_norm and len(consumer.forms) == 1:
                     outputs = self.activations("normed", form, x.width)
@@ -120,7 +124,7 @@ class Ops:
 
     def settle(self, x: Stream) -> None:
         """Makes the stream's pending addition without a norm to follow."""
-        if x.pending and x.pending.product.fuses and not x.pending.post_norm:
+        if x.pending and x.pending.fuses:
             self._add_fused(x, Epilogue())
         elif x.pending or x.parts:
             self._prepare(x, "normed", "f16", None)
@@ -208,7 +212,7 @@ class Ops:
 
     def _prepare(self, x: Stream, name: str, form: str, norm: Norm | None, picks: Buffer | None = None) -> Buffer:
         """One launch of glsl/norm.comp, which also makes a pending addition that its matmul could not."""
-        if x.pending and x.pending.product.fuses and not x.pending.post_norm:
+        if x.pending and x.pending.fuses:
             self._add_fused(x, Epilogue())
         outputs = self.activations(name, form, x.width)
         constants = {

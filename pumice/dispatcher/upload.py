@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from pumice.dispatcher.launch import Launch, Planner, Variant
-from pumice.dispatcher.matrices import Repack, Rows, WeightLayout
+from pumice.dispatcher.matrices import Repack, Rows, WeightLayout, row_bytes, tile_bytes
 from pumice.gpu.commands import Commands
 from pumice.gpu.memory import MIB, Buffer
 from pumice.gpu.transfer import Transfer
@@ -34,7 +34,7 @@ class _Piece:
 
     @property
     def row_bytes(self) -> int:
-        return FORMATS[self.repack.source.type].row_bytes(self.repack.source.depth)
+        return row_bytes(self.repack.source)
 
     @property
     def size(self) -> int:
@@ -46,11 +46,10 @@ class _Piece:
 
     def launch(self, dispatcher: "Dispatcher", staged: Buffer) -> Launch:
         repack, source = self.repack, self.repack.source
-        tile_bytes = tile_layout(source.type, source.depth)["tile_bytes"]
         arguments = {
             "source": staged,
             "codebook": dispatcher.codebook(source.type),
-            "target": repack.target.part(self.first_tile * repack.tile_stride * tile_bytes),
+            "target": repack.target.part(self.first_tile * repack.tile_stride * tile_bytes(source)),
             "first_row": repack.first_row + self.first_tile * TILE_ROWS - self.source_rows.start,
             "rows": len(self.source_rows),
             "depth": source.depth,
@@ -71,7 +70,7 @@ def repack_variant(planner: Planner, source: Rows) -> Variant:
 def _pieces(repack: Repack, limit: int) -> Iterator[_Piece]:
     source = repack.source
     head = source.head_size or 1
-    most = max(1, (limit // FORMATS[source.type].row_bytes(source.depth) - 2 * head) // TILE_ROWS)
+    most = max(1, (limit // row_bytes(source) - 2 * head) // TILE_ROWS)
     for first_tile in range(0, repack.tiles, most):
         tiles = min(most, repack.tiles - first_tile)
         start = repack.first_row + first_tile * TILE_ROWS

@@ -111,7 +111,7 @@ class RecurrentScheduler(Scheduler):
         """Starts a stream from its longest snapshot whose keys and values are cached too. False if it has to wait."""
         if stream in self._states:
             return True
-        end = stream.scored if stream.scored < stream.prompt_length - 1 else len(stream.tokens) - 1
+        end = stream.reusable_end
         found, last, length = self._find(stream, end)
         matched = len(found) * PAGE_TOKENS + length
         position, snapshot = self.cells.latest(stream, matched)
@@ -124,9 +124,7 @@ class RecurrentScheduler(Scheduler):
                 self.cells.release(snapshot)
             return False
         self._states[stream] = _State(self.cells.take(), snapshot, position, _marks(stream, position, matched))
-        if not stream.paused:
-            stream.cached += position
-            self.totals.cached_tokens += position
+        self._count_cached(stream, position)
         return True
 
     def _awaits(self, stream: Stream, position: int, end: int) -> bool:

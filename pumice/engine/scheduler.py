@@ -213,8 +213,7 @@ class Scheduler:
     def _reuse(self, stream: Stream, claims: set[tuple[bytes, bytes]], batch: Batch) -> bool:
         """Skips what is cached. False if an older stream is about to compute its next page, which it waits for."""
         start = stream.computed
-        # Logits that are wanted have to be computed.
-        end = stream.scored if stream.scored < stream.prompt_length - 1 else len(stream.tokens) - 1
+        end = stream.reusable_end
         found, source, length = self._find(stream, end)
         for page in found:
             self.pool.hold(page)
@@ -230,10 +229,13 @@ class Scheduler:
         claims.add(claim)
         if not waits and length >= LEAST_COPY:
             self._copy(stream, source, length, batch)
-        if not stream.paused:
-            stream.cached += stream.computed - start
-            self.totals.cached_tokens += stream.computed - start
+        self._count_cached(stream, stream.computed - start)
         return not waits
+
+    def _count_cached(self, stream: Stream, tokens: int) -> None:
+        if not stream.paused:
+            stream.cached += tokens
+            self.totals.cached_tokens += tokens
 
     def _find(self, stream: Stream, end: int) -> tuple[list[int], int, int]:
         """The cached pages that the stream goes on with, then one that agrees in part, and for how many tokens."""

@@ -7,6 +7,7 @@ from hashlib import blake2b
 
 from pumice.engine.pages import chain
 from pumice.engine.protocol import FinishReason, Request, Usage
+from pumice.kernels.kernel import ceil_div
 from pumice.kernels.ops import PAGE_TOKENS
 
 
@@ -42,12 +43,17 @@ class Stream:
         self.arrived_at = time.perf_counter()
         self.started_at = self.first_token_at = 0.0
 
+    @property
+    def reusable_end(self) -> int:
+        """How far the cache may serve it: logits that are wanted have to be computed."""
+        return self.scored if self.scored < self.prompt_length - 1 else len(self.tokens) - 1
+
     def content(self, page: int, end: int) -> bytes:
         """The tokens of one of its pages, as far as position `end`."""
         return self.tokens[page * PAGE_TOKENS : min((page + 1) * PAGE_TOKENS, end)].tobytes()
 
     def pages_to(self, end: int) -> list[int]:
-        return self.pages[: -(-end // PAGE_TOKENS)]
+        return self.pages[: ceil_div(end, PAGE_TOKENS)]
 
     def prefix(self, pages: int) -> bytes:
         """The name of its first pages, which must be full."""

@@ -13,6 +13,11 @@ CACHE_BITS = {"f16": 16, "q8_0": 8, "q4_0": 4}
 SPLITTING = {"split_keys": 256, "groups_per_core": 2}
 
 
+def cache_bytes(values: int, bits: int) -> int:
+    """Quantised values also have an fp16 scale for every 32."""
+    return values * (2 * bits + (bits < 16)) // 16
+
+
 def _fit_rows(op: Attention, constants: Constants, unit: int) -> None:
     """A lone token needs no more rows than its group has heads."""
     require(

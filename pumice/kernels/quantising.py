@@ -18,6 +18,11 @@ def quantise(values: Array, type: Type) -> Array:
     return blocks.reshape(*values.shape[:-1], -1)
 
 
+def gets_more_bits(layer: int, layers: int) -> bool:
+    """For Q4_K_M's values and down projections: the outer eighths of the layers, and every third one between."""
+    return not layers // 8 <= layer < 7 * layers // 8 or (layer - layers // 8) % 3 == 2
+
+
 def _q4_k(values: Array) -> list[Array]:
     """A value is scale * quant - depth."""
     depth = -np.minimum(values.min(-1, keepdims=True), 0)

@@ -1,6 +1,7 @@
 """File access that GGUF and safetensors loading share."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,3 +48,13 @@ def read_file_into(path: Path, start: int, view: memoryview, offset: int) -> Non
                 view = view[count:]
     except OSError as error:
         raise PumiceError(f"cannot read {path}: {error.strerror}") from None
+
+
+def split_into_runs(view: memoryview, offset: int, run_bytes: int) -> Iterator[tuple[int, int, memoryview]]:
+    """Cuts a read where runs of equal size meet: each run's number, the offset in it, and its part of the view."""
+    view = view.cast("B")
+    while view:
+        run, within = divmod(offset, run_bytes)
+        part = view[: run_bytes - within]
+        yield run, within, part
+        view, offset = view[len(part) :], offset + len(part)

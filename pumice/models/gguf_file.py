@@ -11,6 +11,7 @@ from typing import Any
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 
 from pumice.errors import PumiceError
+from pumice.kernels.kernel import round_up
 from pumice.models.checkpoint import Checkpoint, StoredTensor
 from pumice.models.files import check_model_file, read_file_into
 
@@ -194,14 +195,14 @@ def _read_tensors(header: _Header, count: int, alignment: Any, path: Path, size:
     if not isinstance(alignment, int) or alignment <= 0 or alignment.bit_count() != 1:
         raise _DamageError("general.alignment is not a power of two")
     entries = [_read_tensor_entry(header, path) for _ in range(count)]
-    data_start = -(-header.position // alignment) * alignment
+    data_start = round_up(header.position, alignment)
     tensors: dict[str, StoredTensor] = {}
     end = 0
     for offset, name, shape, kind in sorted(entries):
         if name in tensors:
             raise _DamageError(f"it has the tensor {name!r:.80} twice")
         # Writers leave only padding between tensors, so a gap or an overlap means a wrong offset, shape or type.
-        if offset != -(-end // alignment) * alignment:
+        if offset != round_up(end, alignment):
             raise _DamageError(f"tensor {name!r:.80} does not start where the one before it ends")
         tensors[name] = StoredTensor(name, shape, kind, partial(read_file_into, path, data_start + offset))
         end = offset + tensors[name].size

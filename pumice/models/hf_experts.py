@@ -9,6 +9,7 @@ from functools import lru_cache
 import numpy as np
 
 from pumice.models.checkpoint import StoredTensor
+from pumice.models.files import split_into_runs
 
 _RENAMES = {
     r"(\.experts\.(gate_up|down)_proj|\.sinks)$": r"\1.weight",
@@ -42,11 +43,7 @@ def _by_row(tensor: StoredTensor, first: int, step: int) -> StoredTensor:
         return stored.T[first::step].tobytes()
 
     def read_into(view: memoryview, offset: int) -> None:
-        view = view.cast("B")
-        while view:
-            expert, within = divmod(offset, size // step)
-            data = expert_bytes(expert)[within : within + len(view)]
-            view[: len(data)] = data
-            view, offset = view[len(data) :], offset + len(data)
+        for expert, within, part in split_into_runs(view, offset, size // step):
+            part[:] = expert_bytes(expert)[within : within + len(part)]
 
     return StoredTensor(tensor.name, (experts, rows // step, *depth), tensor.type, read_into)

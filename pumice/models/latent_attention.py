@@ -7,10 +7,11 @@ import numpy as np
 from pumice.dispatcher.attention import Heads, attend_in_floats
 from pumice.dispatcher.expert_matrices import ExpertMatrices, ExpertRows, stack_experts
 from pumice.dispatcher.latent import MOST_ROWS, project, project_both, project_each_head, stage_latents
-from pumice.dispatcher.matrices import Matrix, Rows
+from pumice.dispatcher.matrices import Matrix, Rows, row_bytes
 from pumice.dispatcher.ops import Norm, Stream
-from pumice.kernels.formats import FORMATS, STEP_COLUMNS
+from pumice.kernels.formats import STEP_COLUMNS
 from pumice.kernels.reference import dequantise
+from pumice.models.files import split_into_runs
 from pumice.models.model import Model
 from pumice.models.reader import Reader
 from pumice.models.rope import Rope
@@ -116,13 +117,10 @@ def _transposed_keys(both: Rows, sizes: LatentSizes) -> Rows:
     head_bytes = 2 * sizes.rank * sizes.key
 
     def read_into(view: memoryview, offset: int) -> None:
-        row_bytes = FORMATS[both.type].row_bytes(sizes.rank)
-        while view:
-            head, within = divmod(offset, head_bytes)
-            blocks = np.empty((sizes.key, row_bytes), np.uint8)
-            both.read_into(blocks.data.cast("B"), head * (sizes.key + sizes.value) * row_bytes)
-            data = dequantise(blocks, both.type).T.astype(np.float16).tobytes()[within : within + len(view)]
-            view[: len(data)] = data
-            view, offset = view[len(data) :], offset + len(data)
+        stored = row_bytes(both)
+        for head, within, part in split_into_runs(view, offset, head_bytes):
+            blocks = np.empty((sizes.key, stored), np.uint8)
+            both.read_into(blocks.data.cast("B"), head * (sizes.key + sizes.value) * stored)
+            part[:] = dequantise(blocks, both.type).T.astype(np.float16).tobytes()[within : within + len(part)]
 
     return replace(both, type="f16", count=sizes.heads * sizes.rank, depth=sizes.key, read_into=read_into)

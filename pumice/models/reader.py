@@ -14,6 +14,7 @@ from pumice.dispatcher.ops import Norm
 from pumice.errors import PumiceError
 from pumice.kernels.reference import dequantise
 from pumice.models.checkpoint import Checkpoint, StoredTensor
+from pumice.models.files import split_into_runs
 
 # Keys under the architecture's name that do not bear on the result.
 DESCRIPTIVE_KEYS = {
@@ -108,13 +109,8 @@ class Reader:
 
     def parts(self, name: str, counts: Sequence[int], depth: int) -> list[Rows]:
         """Matrices that the file keeps one after another in one tensor."""
-        tensor, whole = self.tensor(f"{name}.weight", sum(counts), depth), self.rows(name, sum(counts), depth)
-
-        def part(first: int, count: int) -> Rows:
-            start = first * tensor.row_bytes
-            return replace(whole, count=count, read_into=lambda view, at: tensor.read_into(view, start + at))
-
-        return [part(sum(counts[:index]), count) for index, count in enumerate(counts)]
+        whole = self.rows(name, sum(counts), depth)
+        return [whole.part(sum(counts[:index]), count) for index, count in enumerate(counts)]
 
     def alternating(self, name: str, run: int, count: int, depth: int) -> list[Rows]:
         """Two matrices of `count` rows that take turns in one tensor, `run` rows at a time."""
@@ -122,11 +118,8 @@ class Reader:
         run_bytes = run * tensor.row_bytes
 
         def read_into(which: int, view: memoryview, offset: int) -> None:
-            while view:
-                turn, within = divmod(offset, run_bytes)
-                size = min(len(view), run_bytes - within)
-                tensor.read_into(view[:size], (2 * turn + which) * run_bytes + within)
-                view, offset = view[size:], offset + size
+            for turn, within, part in split_into_runs(view, offset, run_bytes):
+                tensor.read_into(part, (2 * turn + which) * run_bytes + within)
 
         return [replace(whole, count=count, read_into=partial(read_into, which)) for which in range(2)]
 

@@ -16,9 +16,10 @@ from gguf import GGMLQuantizationType as Type
 from safetensors import SafetensorError, safe_open
 
 from pumice.errors import PumiceError
-from pumice.kernels.quantising import quantise
+from pumice.kernels.kernel import ceil_div
+from pumice.kernels.quantising import gets_more_bits, quantise
 from pumice.models.checkpoint import Checkpoint, StoredTensor
-from pumice.models.files import check_model_file, read_file_into, read_json
+from pumice.models.files import check_model_file, read_file_into, read_json, split_into_runs
 from pumice.models.hf_config import Family, family_of, hyperparameters, text_config
 from pumice.models.hf_experts import with_usual_experts
 from pumice.models.hf_rope import rope_settings, rope_tensors
@@ -130,12 +131,8 @@ def _read_memory(data: bytes, view: memoryview, offset: int) -> None:
 
 
 def _read_stack(parts: list[StoredTensor], view: memoryview, offset: int) -> None:
-    view = view.cast("B")
-    while view:
-        number, within = divmod(offset, parts[0].size)
-        count = min(len(view), parts[0].size - within)
-        parts[number].read_into(view[:count], within)
-        view, offset = view[count:], offset + count
+    for number, within, target in split_into_runs(view, offset, parts[0].size):
+        parts[number].read_into(target, within)
 
 
 def _converted(source: StoredTensor, family: Family, sizes: dict[str, Any], target: Type | None) -> StoredTensor:
@@ -165,12 +162,8 @@ def _type_for(source: StoredTensor, target: Type | None, layers: int) -> Type:
 
 
 def _is_sensitive(name: str, layers: int) -> bool:
-    """Q4_K_M gives more bits to values and down projections: in the outer eighths of the layers, and every third."""
     match = re.match(r"blk\.(\d+)\.(attn_v|ffn_down)", name)
-    if not match:
-        return False
-    layer, edge = int(match[1]), layers // 8
-    return layer < edge or layer >= 7 * layers // 8 or (layer - edge) % 3 == 2
+    return match is not None and gets_more_bits(int(match[1]), layers)
 
 
 @dataclass(frozen=True)
@@ -189,7 +182,7 @@ class _Conversion:
         per_block, block_bytes = gguf.GGML_QUANT_SIZES[self.target]
         while len(out):
             groups_before, skip = divmod(offset, group // per_block * block_bytes)
-            wanted = -(-(skip + len(out)) // (group // per_block * block_bytes)) * group
+            wanted = ceil_div(skip + len(out), group // per_block * block_bytes) * group
             count = min(per_slice, wanted, math.prod(self.source.shape) - groups_before * group)
             if count <= 0:
                 raise ValueError(f"read past the end of {self.source.name}")

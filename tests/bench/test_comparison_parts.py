@@ -12,7 +12,7 @@ from pumice.bench.shapes import SHAPES
 from pumice.bench.synthetic import synthetic_checkpoint
 from pumice.bench.timing import Workload
 from pumice.bench.verification import MAX_DIVERGENCE, divergence
-from pumice.cli.bench import numbers
+from pumice.cli.model_options import numbers
 from pumice.errors import PumiceError
 
 

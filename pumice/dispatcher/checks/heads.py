@@ -5,6 +5,7 @@ import numpy as np
 from pumice.dispatcher.checks.trial import CACHE_ERROR, FP16, Trial, excess
 from pumice.gpu.commands import Argument
 from pumice.kernels import reference
+from pumice.kernels.attentions import cache_bytes
 from pumice.kernels.kernel import round_up
 from pumice.kernels.ops import PAGE_TOKENS
 from pumice.kernels.reference import Array
@@ -27,7 +28,7 @@ class HeadsTrial:
             "places": trial.put(self._places, np.uint32),
         }
         for name, bits in self._bits.items():
-            self.arguments[name] = trial.poisoned(capacity * self._kv * self.size * (2 * bits + (bits < 16)) // 16)
+            self.arguments[name] = trial.poisoned(cache_bytes(capacity * self._kv * self.size, bits))
 
     def error(self, projected: Array, first_column: int, allowed: float) -> float:
         heads = projected[:, : self.width].reshape(len(projected), -1, self.size)

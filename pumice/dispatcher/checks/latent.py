@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from pumice.dispatcher.checks.experts import PICK_BITS
 from pumice.dispatcher.checks.trial import CACHE_ERROR, FORM_ERROR, FP16, Trial, excess
 from pumice.dispatcher.launch import Launch
 from pumice.gpu.commands import Argument
 from pumice.kernels import reference
+from pumice.kernels.attentions import cache_bytes
 from pumice.kernels.ops import PAGE_TOKENS
 
 if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
-
-PICK_BITS = 20  # as in glsl/picks.glsl
 
 
 def check_head_columns(dispatcher: "Dispatcher", launch: Launch) -> float:
@@ -47,7 +47,7 @@ def check_latent_stage(dispatcher: "Dispatcher", launch: Launch) -> float:
             "rotations": trial.put(rotations),
             "places": trial.put(places, np.uint32),
             "queries": trial.poisoned(columns * heads * size * 2),
-            "keys": trial.poisoned(2 * PAGE_TOKENS * size * (2 * bits + (bits < 16)) // 16),
+            "keys": trial.poisoned(cache_bytes(2 * PAGE_TOKENS * size, bits)),
             "rank": rank,
             "query_size": query_size,
             "epsilon": 0.1,

@@ -12,7 +12,7 @@ void share(vec2 pair) {
     barrier();
 }
 
-// A word takes its quants in the order of unpack_cached's masks: evens in the low half, odds in the high one.
+// A word takes its quants in the order of cached_quants' masks: evens in the low half, odds in the high one.
 void store_cached(Words cache, uint bits, uint place, uint head, uint dim) {
     if (bits == 16) {
         cache.at[cache_index(16, place, head, dim)] = packHalf2x16(pairs[THREAD]);
