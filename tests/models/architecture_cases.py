@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import torch
 import transformers
-from expert_cases import as_mxfp4, gentle_steering, loud_experts, mxfp4_experts, steady_routing
+from expert_cases import LOUDNESS, as_mxfp4, gentle_steering, loud_experts, mxfp4_experts, steady_routing
 from gguf import GGMLQuantizationType
 from tokenizers import Tokenizer, models, pre_tokenizers
 
@@ -19,7 +19,6 @@ from pumice.models.sources import open_checkpoint
 
 VOCABULARY = 320
 WINDOW = 24  # as are "original" contexts: far less than the tests' sequences
-LOUDNESS = 2.0**15
 # Cases share sizes where they can, because they then share pipelines.
 SIZES = {
     "vocab_size": VOCABULARY,

@@ -10,6 +10,7 @@ from pumice.models.checkpoint import Checkpoint
 
 MXFP4 = gguf.GGMLQuantizationType.MXFP4
 ROUTED_BY = 16  # dimensions
+LOUDNESS = 2.0**15
 
 
 def steady_routing(model):
@@ -41,17 +42,28 @@ def loud_experts(model):
     steady_routing(model)
     layer = model.model.layers[0]
     experts = layer.experts if hasattr(layer, "experts") else layer.mlp.experts
-    experts.gate_up_proj[:, -4:] *= 2.0**15
-    experts.down_proj[..., -4:] /= 2.0**15
+    experts.gate_up_proj[:, -4:] *= LOUDNESS
+    experts.down_proj[..., -4:] /= LOUDNESS
 
 
 def mxfp4_experts(model):
-    """The gates are large enough to be clamped, and the values survive MXFP4."""
+    """The gates are large enough to be clamped, the values survive MXFP4, and the stream is loud."""
     steady_routing(model)
     for layer in model.model.layers:
-        for values, gain in ((layer.mlp.experts.gate_up_proj, 4), (layer.mlp.experts.down_proj, 1 / 16)):
+        for values, gain in ((layer.mlp.experts.gate_up_proj, 4), (layer.mlp.experts.down_proj, 1 / 8)):
             blocks = gguf.quantize(np.ascontiguousarray(gain * values.mT.numpy()), MXFP4)
             values.copy_(torch.tensor(gguf.dequantize(blocks, MXFP4)).mT)
+    loud_stream(model)
+
+
+def loud_stream(model):
+    """For gpt-oss, whose gates are clamped: the residual stream, and what blocks add to it, pass fp16's range.
+
+    Everything grows alike and the norms undo it, so no part of the model is drowned out.
+    """
+    for name, values in model.state_dict().items():
+        if any(part in name for part in ("embed_tokens", "o_proj", "down_proj")):
+            values *= LOUDNESS
 
 
 def as_mxfp4(checkpoint):

@@ -97,15 +97,39 @@ def subject(request, tmp_path_factory, repeat_device):
         yield Subject(case, path, reference, engine, shares)
 
 
+@contextmanager
+def loud_places(model):
+    """Yields the largest magnitude at each place in the first layer that the cases make loud."""
+    layer, largest = model.model.layers[0], {}
+    experts = getattr(layer, "experts", getattr(layer.mlp, "experts", None))
+
+    def watch(patch, place, owner, method, pick):
+        original, largest[place] = getattr(owner, method), 0.0
+
+        def watched(*inputs, **options):
+            output = original(*inputs, **options)
+            largest[place] = max(largest[place], pick(inputs, output).abs().max().item())
+            return output
+
+        patch.setattr(owner, method, watched)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if hasattr(layer.mlp, "down_proj"):
+            watch(patch, "gated", layer.mlp.down_proj, "forward", lambda inputs, _: inputs[0])
+        if hasattr(experts, "limit"):  # its gates are clamped
+            watch(patch, "attention's result", layer.self_attn.o_proj, "forward", lambda _, output: output)
+            watch(patch, "experts' result", experts, "forward", lambda _, output: output)
+            watch(patch, "stream", layer, "forward", lambda _, output: output)
+        elif experts is not None:
+            watch(patch, "gated in experts", experts, "_apply_gate", lambda _, output: output)
+        yield largest
+
+
 def test_a_prompt_in_slices_then_decode(subject):
-    largest = []
-    down = getattr(subject.reference.model.layers[0].mlp, "down_proj", None)
-    hook = down and down.register_forward_pre_hook(lambda _, inputs: largest.append(inputs[0].abs().max()))
-    (answer,) = subject.check(ask(text(120, 0), 12, prompt_logprobs=True))
+    with loud_places(subject.reference) as largest:
+        (answer,) = subject.check(ask(text(120, 0), 12, prompt_logprobs=True))
     assert len(answer.logprobs) == 119 + 12
-    if hook:
-        hook.remove()
-        assert max(largest) > FP16_MAX
+    assert min(largest.values()) > FP16_MAX, largest
 
 
 def test_sequences_in_a_batch(subject):
