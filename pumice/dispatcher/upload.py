@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
 
 BATCH_BYTES = 96 * MIB
-READ_BYTES = 2 * MIB  # a thread's share of a batch
+READ_BYTES = 8 * MIB  # a thread's share of a batch. Each read also waits for the GIL, which tracing holds
 READERS = min(12, os.cpu_count() or 1)
 
 

@@ -12,6 +12,7 @@ Constants = dict[str, Any]
 
 # Every kernel takes these. A subgroup size of 0 leaves the choice to the driver.
 COMMON_CONSTANTS: Mapping[str, int] = {"workgroup": 128, "subgroup_size": 0}
+SPARE_BYTES = 64  # of shared memory, for the small variables of the includes
 
 
 class UnrunnableError(Exception):

@@ -2,16 +2,17 @@
 
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.formats import FORMATS, STEP_COLUMNS, TILE_ROWS, codebook_bytes
-from pumice.kernels.kernel import Constants, Kernel, ceil_div, require, round_up
+from pumice.kernels.kernel import SPARE_BYTES, Constants, Kernel, ceil_div, require, round_up
 from pumice.kernels.ops import ExpertMatMul, MatMul
 
 MAX_SPLITS = 16
 MAX_TILE_COLUMNS = 256
+LEAST_COLUMNS = 64  # a wide matmul's tiles are narrowed to about so many
 MIN_STEPS_PER_SPLIT = 4
-STAGE_COLUMNS = 128  # times steps: what a 16 KB stage of inputs holds
 # What a workgroup of matmul_fragments spends besides multiplying: on decoding its weights, on starting and
 # stopping, and after a split on its share's way through memory and on the dispatch that adds the shares up.
 DECODE_COLUMNS, START_STEPS, SHARE_STEPS, FINISH_COST = 20, 4, 10, 200
+ROOMY_COLUMNS = 144  # those past so many cost double, since their sums crowd out the other registers
 
 
 def _whole_tiles(op: MatMul, constants: Constants, name: str) -> None:
@@ -49,16 +50,18 @@ def _fill_waves(running: int, op: MatMul, constants: Constants, unit: int) -> No
     def cost(row_tiles: int, columns: int, splits: int = 1) -> int:
         waves = ceil_div(row_tiles * ceil_div(op.n, columns) * splits, running)
         shares = SHARE_STEPS * columns + FINISH_COST if splits > 1 else 0
-        return waves * ((ceil_div(steps, splits) + START_STEPS) * (columns + DECODE_COLUMNS) + shares)
+        work = columns + max(0, columns - ROOMY_COLUMNS)
+        return waves * ((ceil_div(steps, splits) + START_STEPS) * (work + DECODE_COLUMNS) + shares)
 
     choices = []
-    for columns in (widest, *range(3 * unit, widest, unit)):
+    counts = range(ceil_div(op.n, widest), ceil_div(op.n, min(widest, LEAST_COLUMNS)) + 1)
+    for columns in sorted({round_up(ceil_div(op.n, count), unit) for count in counts}, reverse=True):
         across = ceil_div(op.n, columns)
         for splits in range(1, max(1, min(MAX_SPLITS, steps // MIN_STEPS_PER_SPLIT)) + 1):
             if splits == 1 or row_tiles * across * splits <= 3 * running:
                 choices.append((cost(row_tiles, columns, splits), columns, splits, 0))
         whole = row_tiles * across // running * running // across  # row tiles, in full waves
-        if whole and columns % unit == 0 and not isinstance(op, ExpertMatMul):
+        if whole and columns % (2 * unit) == 0 and not isinstance(op, ExpertMatMul):
             total = cost(whole, columns) + cost(row_tiles - whole, columns // 2)
             choices.append((total, columns, 1, op.m - whole * constants["tile_rows"]))
     _, constants["tile_columns"], constants["split_k"], tail_rows = min(choices, key=lambda choice: choice[0])
@@ -108,11 +111,15 @@ def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants)
     require(constants["ahead"] > 0, "ahead is not at least 1")
     even_columns(op, constants, 8 * column_subgroups)
     if constants["split_k"] == 0 and device.cores * constants["groups_per_core"]:
-        _fill_waves(device.cores * constants["groups_per_core"], op, constants, 16 * column_subgroups)
+        _fill_waves(device.cores * constants["groups_per_core"], op, constants, 8 * column_subgroups)
     choose_splits(device, op, constants)
-    steps, most = ceil_div(op.k, STEP_COLUMNS), min(constants["ahead"], STAGE_COLUMNS // constants["tile_columns"])
+    step_bytes, other_bytes = 2 * constants["tile_columns"] * STEP_COLUMNS * 2, codebook_bytes(op.type) + SPARE_BYTES
+    steps, most = (
+        ceil_div(op.k, STEP_COLUMNS),
+        min(constants["ahead"], (device.shared_memory - other_bytes) // step_bytes),
+    )
     constants["ahead"] = max(ahead for ahead in range(1, max(1, most) + 1) if steps % ahead == 0)
-    return int(2 * constants["ahead"] * constants["tile_columns"] * STEP_COLUMNS * 2 + codebook_bytes(op.type))
+    return int(constants["ahead"] * step_bytes + other_bytes)
 
 
 _MATVEC: Constants = {"workgroup": 128, "tile_rows": 16, "tile_columns": 8, "ahead": 2, "reduction": "subgroup"}
@@ -152,7 +159,7 @@ MATMULS = (
             "workgroup": 256,
             "subgroup_size": 32,
             "tile_rows": 256,
-            "tile_columns": 128,
+            "tile_columns": 160,
             "subgroup_rows": 32,
             "ahead": 2,
             "split_k": 0,

@@ -2,7 +2,7 @@
 
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.attentions import SPLITTING
-from pumice.kernels.kernel import Constants, Kernel, require
+from pumice.kernels.kernel import SPARE_BYTES, Constants, Kernel, require
 from pumice.kernels.matrices import (
     CHUNK_BYTES,
     COOPMAT1_DEFAULTS,
@@ -11,8 +11,6 @@ from pumice.kernels.matrices import (
     fit_workgroup_matrices,
 )
 from pumice.kernels.ops import PAGE_TOKENS, Attention
-
-SPARE_BYTES = 64  # for the small variables of the includes
 
 
 def _block_bytes(op: Attention, keys: int) -> int:

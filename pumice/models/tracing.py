@@ -20,7 +20,7 @@ from pumice.models.step import Step
 from pumice.models.step_inputs import StepInputs
 
 # Up to each width, steps are padded to a multiple of this. Narrow ones stay exact, since rules differ among them.
-PADDING = ((16, 1), (64, 8), (256, 16), (512, 32), (1024, 64), (1 << 30, 128))
+PADDING = ((16, 1), (160, 8), (256, 16), (512, 32), (1024, 64), (1 << 30, 128))
 SPLIT_LIST_BYTES = 1 << 18  # ample for the work items that splitting the keys adds, for a shape of attention
 COLUMN_BYTES = 48  # of a step's inputs, for each token and beside its work items
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
 
 EPSILON = 1e-5
+DISTINCT_COLUMNS = 19  # more repeat these; a prime, so that a kernel cannot mix up two that are alike
 
 
 class EpilogueTrial:
@@ -76,16 +77,12 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         total, width = first_column + columns, round_up(op.k, STEP_COLUMNS)
         epilogue = EpilogueTrial(trial, round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), total)
         matrix, weights, picks = trial.weights(op.type, epilogue.rows, op.k)
-        values = trial.random(total, op.k)
-        if variant.kernel.family == "fp16":
-            values = _least_cancelling(np.vstack([values, trial.random(total, op.k)]), weights, total)
-        values = np.pad(values, ((0, 0), (0, width - op.k)))
-        values /= np.sqrt(
-            np.mean(np.square(values[:4, : op.k] @ weights.T))
-        )  # sums of about 1, like the epilogue's other inputs
-        encoded = reference.encode_activations(values, form)
-        values = reference.decode_activations(encoded, form, total, width)
-        sums = (values[:, : op.k] @ weights.T)[:, picks]
+        values, order = (
+            _distinct_inputs(trial, weights, min(total, DISTINCT_COLUMNS)),
+            np.arange(total) % DISTINCT_COLUMNS,
+        )
+        encoded = reference.encode_activations(values[order], form)
+        sums = (values[:, : op.k] @ weights.T)[order][:, picks]
         arguments = {
             **epilogue.arguments,
             "inputs": trial.put(encoded, np.uint8, input_bytes(form, total, width)),
@@ -116,6 +113,17 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
             run(splits=3)
             error = max(error, excess(trial.get(arguments["outputs"]).reshape(3, total, -1).sum(0), sums, allowed))
         return error
+
+
+def _distinct_inputs(trial: Trial, weights: Array, count: int) -> Array:
+    """Padded columns that the kernel's input form holds exactly. Their sums are about 1, like the epilogue's inputs."""
+    kernel, depth = trial.variant.kernel, weights.shape[1]
+    values, width = trial.random(count, depth), round_up(depth, STEP_COLUMNS)
+    if kernel.family == "fp16":
+        values = _least_cancelling(np.vstack([values, trial.random(count, depth)]), weights, count)
+    values /= np.sqrt(np.mean(np.square(values[:4] @ weights.T)))
+    encoded = reference.encode_activations(np.pad(values, ((0, 0), (0, width - depth))), kernel.input)
+    return reference.decode_activations(encoded, kernel.input, count, width)
 
 
 def _least_cancelling(columns: Array, weights: Array, count: int) -> Array:

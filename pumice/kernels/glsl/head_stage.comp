@@ -25,13 +25,29 @@ layout(push_constant) uniform Arguments {
 const uint HEAD_PAIRS = HEAD_SIZE / 2;
 const uint WORKGROUP_PAIRS = WORKGROUP / HEAD_PAIRS * HEAD_PAIRS;
 
-// A Hadamard transform. Applied to queries and keys alike it leaves their products unchanged, and it spreads the
-// keys' few large dimensions over the rest, so that they lose less to quantisation.
-vec2 mixed(uint pair) {
-    const uint run = HEAD_PAIRS & -HEAD_PAIRS;
-    vec2 sum = vec2(0);
-    UNROLL(i, run) sum += pairs[pair / run * run + i] * (bitCount(i & pair) % 2 == 0 ? 1.0 : -1.0);
-    return vec2(sum.x + sum.y, sum.x - sum.y) * inversesqrt(2.0 * run);
+// A Hadamard transform, eight pairs at a time. Applied to queries and keys alike it leaves their products unchanged,
+// and it spreads the keys' few large dimensions over the rest, so that they lose less to quantisation.
+vec2 mixed(vec2 pair) {
+    const uint run = HEAD_PAIRS & -HEAD_PAIRS, thread = min(THREAD, WORKGROUP_PAIRS - 1);
+    UNROLL(stage, 3) {
+        const uint stride = 1 << 3 * stage, count = min(run / stride, 8), own = thread / stride % max(count, 1);
+        if (count < 2) break;
+        share(pair);
+        pair = vec2(0);
+        UNROLL(i, count) pair += pairs[thread + (i - own) * stride] * (bitCount(i & own) % 2 == 0 ? 1.0 : -1.0);
+    }
+    return vec2(pair.x + pair.y, pair.x - pair.y) * inversesqrt(2.0 * run);
+}
+
+// Summed eight pairs at a time, too.
+float head_squares(vec2 pair) {
+    const uint thread = min(THREAD, WORKGROUP_PAIRS - 1);
+    vec2 eight = vec2(0), all = vec2(0);
+    share(pair * pair);
+    UNROLL(i, 8) eight += pairs[thread / 8 * 8 + i];
+    share(eight);
+    UNROLL(i, HEAD_PAIRS / 8) all += pairs[thread / HEAD_PAIRS * HEAD_PAIRS + i * 8];
+    return all.x + all.y;
 }
 
 void main() {
@@ -47,19 +63,13 @@ void main() {
         pair += shares.at[(split * split_stride + column * input_width + row) / 2];
     }
     if (HEAD_NORMED) {
-        share(pair);
-        vec2 squares = vec2(0);
-        if (valid) UNROLL(i, HEAD_PAIRS) squares += pairs[THREAD - dim / 2 + i] * pairs[THREAD - dim / 2 + i];
-        const float inverse_rms = inversesqrt((squares.x + squares.y) / HEAD_SIZE + epsilon);
+        const float inverse_rms = inversesqrt(head_squares(pair) / HEAD_SIZE + epsilon);
         if (!is_value) pair *= factors * inverse_rms;
         else if (VALUES_NORMED) pair *= inverse_rms;
     }
     if (QUERIES_GROW && is_query) pair *= 1 + growth * log(float(1 + positions.at[column] / growth_period));
     if (!is_value) pair = rotated(pair, rotation);
-    if (KEY_BITS < 16) {
-        share(pair);
-        if (valid && !is_value) pair = mixed(THREAD);
-    }
+    if (KEY_BITS < 16) pair = mix(mixed(pair), pair, bvec2(is_value));
     share(pair);
     if (!valid) return;
     const uint head = (row - QUERY_WIDTH) / HEAD_SIZE % KV_HEADS;
