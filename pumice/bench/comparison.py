@@ -104,9 +104,9 @@ class Comparison:
         settings = self.settings
         flags = ["-m", settings.model, "-np", str(slots), "-c", str(2 * slots * length), "--spec-type", "none"]
         flags += ["-ctk", settings.key_type, "-ctv", settings.value_type, "-b", str(settings.batch)]
-        options = [("-dev", settings.device), ("--profile", settings.profile)]
+        options = [("-dev", settings.device), ("--profile", settings.profile), ("-ncmoe", settings.host_expert_layers)]
         for flag, value in [*options, *(("--rules", file) for file in settings.rule_files)]:
-            flags += [flag, value] if value else []
+            flags += [flag, str(value)] if value else []
         return [sys.executable, "-m", "pumice", "serve", *flags]
 
 
