@@ -42,16 +42,19 @@ uvec4 staged_chunk(uint stage_at, uint octet, uint step, uint side) {
     return staged[stage_at + (((first_octet() + octet) * AHEAD + step) * 2 + side) * 32 + THREAD % 32];
 }
 
-// A few octets of inputs at a time, which leaves the registers to the sums.
+// A few octets of inputs at a time, which leaves the registers to the sums. The compiler decodes each weight only
+// once, and schedules this better than if the source did.
 void multiply_stage(uint stage_at) {
-    UNROLL(step, AHEAD) UNROLL(side, 2) {
-        uvec4 decoded[2 * TILES];
-        UNROLL(row, 2 * TILES) decoded[row] = half_chunk(cells[step * TILES + row / 2], THREAD % 32, row % 2, side);
-        UNROLL(batch, CEIL_DIV(OCTETS, BATCH_OCTETS)) UNROLL(which, 2) UNROLL(tile, TILES) UNROLL(i, BATCH_OCTETS) {
-            const uint octet = batch * BATCH_OCTETS + i, at = tile * OCTETS + octet;
-            if (octet < OCTETS) {
-                sums[at] = multiply_add(half_of(decoded[2 * tile], which), half_of(decoded[2 * tile + 1], which),
-                                        half_of(staged_chunk(stage_at, octet, step, side), which), sums[at]);
+    UNROLL(step, AHEAD) UNROLL(side, 2) UNROLL(batch, CEIL_DIV(OCTETS, BATCH_OCTETS)) {
+        UNROLL(which, 2) UNROLL(tile, TILES) {
+            const Cell cell = cells[step * TILES + tile];
+            const HalfScaling scaling = half_scaling(cell, THREAD % 32);
+            const uvec2 upper = half_weights(cell, scaling, 0, side * 2 + which);
+            const uvec2 lower = half_weights(cell, scaling, 1, side * 2 + which);
+            UNROLL(i, BATCH_OCTETS) if (batch * BATCH_OCTETS + i < OCTETS) {
+                const uint octet = batch * BATCH_OCTETS + i, at = tile * OCTETS + octet;
+                const uvec2 column = half_of(staged_chunk(stage_at, octet, step, side), which);
+                sums[at] = multiply_add(upper, lower, column, sums[at]);
             }
         }
     }
