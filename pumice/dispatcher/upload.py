@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from pumice.dispatcher.dispatcher import Dispatcher
 
 BATCH_BYTES = 96 * MIB
-READ_BYTES = 8 * MIB  # a thread's share of a batch. Each read also waits for the GIL, which tracing holds
+READ_BYTES = 8 * MIB  # a thread's share of a batch
 READERS = min(12, os.cpu_count() or 1)
 
 
@@ -88,8 +88,14 @@ def _batches(pieces: list[_Piece], capacity: int) -> Iterator[list[_Piece]]:
     yield batch
 
 
-def upload(dispatcher: "Dispatcher", layout: WeightLayout, progress: Callable[[float], None] = lambda _: None) -> None:
-    gpu = dispatcher.gpu
+def upload(
+    dispatcher: "Dispatcher",
+    layout: WeightLayout,
+    progress: Callable[[float], None] = lambda _: None,
+    meanwhile: Iterable[object] = (),
+) -> None:
+    """`meanwhile` is advanced while the file is read. In a thread, it would make every driver call wait for the GIL."""
+    gpu, chores = dispatcher.gpu, iter(meanwhile)
     limit = min(BATCH_BYTES, gpu.memory.max_allocation)
     pieces = [piece for repack in layout.repacks for piece in _pieces(repack, limit // 4)]
     total = sum(piece.staged_size for piece in pieces)
@@ -116,6 +122,8 @@ def upload(dispatcher: "Dispatcher", layout: WeightLayout, progress: Callable[[f
                 with commands:
                     dispatcher.encode(commands, launches)
                 for read in reads:
+                    while not read.done() and next(chores, None) is not None:
+                        pass
                     read.result()
                 transfer.submit([commands])
                 done += used

@@ -213,7 +213,7 @@ def main() -> None:
     for number in STOP_SIGNALS:  # service managers signal every process of a service
         signal.signal(number, signal.SIG_IGN)
     gc.set_threshold(100_000)  # start-up makes many objects and few cycles
-    sys.setswitchinterval(0.0002)  # how long each call to the driver waits for a thread that traces or compiles
+    sys.setswitchinterval(0.0002)  # how long a thread that reads or compiles waits for the GIL
     from pumice.gpu.adapters import load_drivers
 
     threading.Thread(target=load_drivers, daemon=True).start()

@@ -1,7 +1,6 @@
 """Device and host-visible memory, handed out from large blocks and freed all at once."""
 
 import logging
-import threading
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -61,12 +60,11 @@ class _Block:
 
 
 class Arena:
-    """Buffers that live and die together. Any thread may allocate."""
+    """Buffers that live and die together."""
 
     def __init__(self, adapter: Adapter, device: Any, policy: MemoryPolicy) -> None:
         self._adapter, self._device, self._policy = adapter, device, policy
         self._blocks: list[_Block] = []
-        self._lock = threading.Lock()
         self.max_allocation = min(policy.max_allocation, adapter.facts.max_allocation, LARGEST_BUFFER)
         self.max_allocation -= self.max_allocation % ALIGNMENT
         self.device_bytes = 0
@@ -83,13 +81,12 @@ class Arena:
             forced = self._policy.max_allocation < min(self._adapter.facts.max_allocation, LARGEST_BUFFER)
             limit = "the limit that GGML_VK_FORCE_MAX_* sets" if forced else "the device's limit"
             raise BufferTooLargeError(f"a buffer of {size:,} bytes is past {limit}, {self.max_allocation:,}")
-        with self._lock:
-            block = next((each for each in self._blocks if each.place == place and each.unused.size >= padded), None)
-            if block is None:
-                # Blocks grow with the arena, so that a small one stays small; a large buffer gets a block to itself.
-                shared = min(self._policy.block_size, self.max_allocation, max(MIB, self.device_bytes // 4))
-                block = self._add_block(padded if padded > shared // 4 else shared, place)
-            buffer, block.unused = block.unused.part(0, size), block.unused.part(padded)
+        block = next((each for each in self._blocks if each.place == place and each.unused.size >= padded), None)
+        if block is None:
+            # Blocks grow with the arena, so that a small one stays small; a large buffer gets a block to itself.
+            shared = min(self._policy.block_size, self.max_allocation, max(MIB, self.device_bytes // 4))
+            block = self._add_block(padded if padded > shared // 4 else shared, place)
+        buffer, block.unused = block.unused.part(0, size), block.unused.part(padded)
         return buffer
 
     def free(self) -> None:

@@ -12,7 +12,7 @@ MIN_STEPS_PER_SPLIT = 4
 # What a workgroup of matmul_fragments spends besides multiplying: on decoding its weights, on starting and
 # stopping, and after a split on its share's way through memory and on the dispatch that adds the shares up.
 DECODE_COLUMNS, START_STEPS, SHARE_STEPS, FINISH_COST = 20, 4, 10, 200
-ROOMY_COLUMNS = 144  # those past so many cost double, since their sums crowd out the other registers
+ROOMY_COLUMNS = 128  # those past so many cost half as much again, since their sums crowd out the other registers
 
 
 def _whole_tiles(op: MatMul, constants: Constants, name: str) -> None:
@@ -50,7 +50,7 @@ def _fill_waves(running: int, op: MatMul, constants: Constants, unit: int) -> No
     def cost(row_tiles: int, columns: int, splits: int = 1) -> int:
         waves = ceil_div(row_tiles * ceil_div(op.n, columns) * splits, running)
         shares = SHARE_STEPS * columns + FINISH_COST if splits > 1 else 0
-        work = columns + max(0, columns - ROOMY_COLUMNS)
+        work = columns + max(0, columns - ROOMY_COLUMNS) // 2
         return waves * ((ceil_div(steps, splits) + START_STEPS) * (work + DECODE_COLUMNS) + shares)
 
     choices = []
@@ -159,7 +159,7 @@ MATMULS = (
             "workgroup": 256,
             "subgroup_size": 32,
             "tile_rows": 256,
-            "tile_columns": 160,
+            "tile_columns": 152,
             "subgroup_rows": 32,
             "ahead": 2,
             "split_k": 0,

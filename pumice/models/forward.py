@@ -1,8 +1,8 @@
 """A model on a device: its weights, its KV cache, and its steps, each recorded once and replayed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import tee
 
 from pumice.dispatcher.attention import DECODE_LABEL
 from pumice.dispatcher.dispatcher import Dispatcher
@@ -85,10 +85,10 @@ class Forward:
         self._recordings: dict[tuple[Trace, bool], list[Commands]] = {}
         self._cleared = 0  # of the scratch buffers
         self._sampled: dict[Planner, list[Launch]] = {}
-        with ThreadPoolExecutor(1) as thread:  # tracing is all Python, and reading hardly any
-            if build_ahead:
-                thread.submit(self._samples)
-            upload(dispatcher, model.layout, lambda done: progress("Loading weights", done))
+        early, samples = tee(self._tracer.samples(dispatcher.planner) if build_ahead else ())
+        upload(dispatcher, model.layout, lambda done: progress("Loading weights", done), meanwhile=early)
+        if build_ahead:
+            self._sampled[dispatcher.planner] = list(samples)
         confirm_rules(dispatcher, self._samples)
         if build_ahead:
             self._prepare(self._samples, lambda done: progress("Building kernels", done))

@@ -4,8 +4,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 
@@ -17,7 +15,6 @@ from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.verdicts import CRASHED, DeviceRecord
 from pumice.gpu.api import vk
-from pumice.gpu.memory import Buffer
 from pumice.gpu.pipelines import Pipelines
 from pumice.kernels.formats import tile_layout
 from pumice.kernels.ops import MatMul
@@ -103,14 +100,6 @@ def test_a_suspect_is_checked_before_any_other_compile_starts(own_cache, monkeyp
         monkeypatch.setattr(dispatcher, "verify", lambda launch: events.append(("check", launch.variant)))
         dispatcher.prepare(lambda: [Launch(variant, (), {}) for variant in (other, suspect)])
     assert events == [("build", suspect), ("check", suspect), ("build", other), ("check", other)]
-
-
-def test_threads_never_get_the_same_memory(monkeypatch):
-    """Start-up traces steps in one thread while it uploads in another."""
-    part = Buffer.part
-    with closing(Dispatcher()) as dispatcher, ThreadPoolExecutor(4) as threads:
-        monkeypatch.setattr(Buffer, "part", lambda *arguments: time.sleep(0.001) or part(*arguments))
-        assert len({buffer.address for buffer in threads.map(dispatcher.gpu.memory.allocate, [256] * 20)}) == 20
 
 
 def two_norms(dispatcher):

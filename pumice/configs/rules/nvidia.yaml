@@ -66,6 +66,11 @@ rules:
     set: {workgroup: 256, ahead: 4}
     evidence: {measured: "H100, driver 580, q4_k 6144x1x4096: 9.1 us against 10.2"}
 
+  - id: nvidia-many-cores-mixed-tiles
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, mixed: true, n: 1, m: 4097..8192, k: 4096}
+    set: {ahead: 2}
+    evidence: {measured: "H100, driver 580, q4_k and q6_k 6144x1x4096: 10.7 us against 11.6"}
+
   - id: nvidia-many-cores-q6k
     when: {vendor: nvidia, cores: 100.., kernel: matvec_*, epilogue: [residual, rope], n: ..8, type: q6_k, m: 4096..8192}
     unless: [{kernel: matvec_fragments, epilogue: rope}, {kernel: matvec_fragments, m: 4097..}]
@@ -76,6 +81,29 @@ rules:
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: ..8, type: q6_k, m: 4096}
     set: {tile_rows: 32}
     evidence: {measured: "H100, driver 580, q6_k 4096x1x14336: 21.4 us against 22.8"}
+
+  - id: nvidia-many-cores-q6k-fourteen-teams
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: 1, type: q6_k, m: 4096, k: 14336}
+    set: {workgroup: 448, tile_rows: 16}
+    evidence: {measured: "H100, driver 580: 20.7 us against 21.5, as two such workgroups fit a core's registers"}
+
+  - id: nvidia-many-cores-q4-0-gated
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: gated, n: 1, type: q4_0, m: 17000..24576}
+    unless: {experts: 1..}
+    set: {ahead: 4}
+    evidence: {measured: "H100, driver 580, 22016x1x4096: 21.6 us against 22.1"}
+
+  - id: nvidia-many-cores-floats
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: [rope, gated], n: 1, type: [f16, bf16]}
+    unless: {experts: 1..}
+    set: {workgroup: 384, ahead: 1}
+    evidence: {measured: "H100, driver 580, f16 5120x1x3072: 14.1 us against 14.9; 16384x1x3072: 36.2 against 37.4"}
+
+  - id: nvidia-many-cores-f32
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 1, type: f32, m: 4097..}
+    unless: {experts: 1..}
+    set: {workgroup: 512, ahead: 1}
+    evidence: {measured: "H100, driver 580, 5120x1x3072: 24.1 us against 24.6"}
 
   - id: nvidia-scalar-attention
     when: {vendor: nvidia, kernel: attention_scalar, n: 1, head_size: ..128, group: ..4}

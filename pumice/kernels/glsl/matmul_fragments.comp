@@ -15,7 +15,6 @@ layout(constant_id = 4) const uint SUBGROUP_ROWS = 64;
 const uint ROW_SUBGROUPS = TILE_ROWS / SUBGROUP_ROWS;
 const uint TILES = SUBGROUP_ROWS / 16;
 const uint OCTETS = TILE_COLUMNS / 8 / (WORKGROUP / 32 / ROW_SUBGROUPS);  // of columns, in each subgroup
-const uint BATCH_OCTETS = 4;
 const uint STAGE_CHUNKS = TILE_COLUMNS * 8 * AHEAD;
 const uint THREAD_CHUNKS = CEIL_DIV(STAGE_CHUNKS, WORKGROUP);
 
@@ -38,23 +37,21 @@ void load_stage(uint first_step) {
     UNROLL(i, THREAD_CHUNKS) if (stages_chunk(i)) next_inputs[i] = inputs.at[first_chunks[i] + first_step * 64];
 }
 
-uvec4 staged_chunk(uint stage_at, uint octet, uint step, uint side) {
-    return staged[stage_at + (((first_octet() + octet) * AHEAD + step) * 2 + side) * 32 + THREAD % 32];
-}
-
-// A few octets of inputs at a time, which leaves the registers to the sums. The compiler decodes each weight only
-// once, and schedules this better than if the source did.
 void multiply_stage(uint stage_at) {
-    UNROLL(step, AHEAD) UNROLL(side, 2) UNROLL(batch, CEIL_DIV(OCTETS, BATCH_OCTETS)) {
+    const uint lane = THREAD % 32;
+    UNROLL(step, AHEAD) UNROLL(side, 2) {
+        uvec4 columns_of[OCTETS];
+        UNROLL(octet, OCTETS) {
+            columns_of[octet] = staged[stage_at + (((first_octet() + octet) * AHEAD + step) * 2 + side) * 32 + lane];
+        }
         UNROLL(which, 2) UNROLL(tile, TILES) {
             const Cell cell = cells[step * TILES + tile];
-            const HalfScaling scaling = half_scaling(cell, THREAD % 32);
+            const HalfScaling scaling = half_scaling(cell, lane);
             const uvec2 upper = half_weights(cell, scaling, 0, side * 2 + which);
             const uvec2 lower = half_weights(cell, scaling, 1, side * 2 + which);
-            UNROLL(i, BATCH_OCTETS) if (batch * BATCH_OCTETS + i < OCTETS) {
-                const uint octet = batch * BATCH_OCTETS + i, at = tile * OCTETS + octet;
-                const uvec2 column = half_of(staged_chunk(stage_at, octet, step, side), which);
-                sums[at] = multiply_add(upper, lower, column, sums[at]);
+            UNROLL(octet, OCTETS) {
+                const uint at = tile * OCTETS + octet;
+                sums[at] = multiply_add(upper, lower, half_of(columns_of[octet], which), sums[at]);
             }
         }
     }
