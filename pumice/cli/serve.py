@@ -1,5 +1,6 @@
 """`pumice serve`. The order of its lines is the order of start-up: the engine's process is the long pole."""
 
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -18,6 +19,7 @@ def on_stop_signal(action: Callable[[], object]) -> None:
 def run_serve(settings: Settings) -> None:
     if settings.replicas:
         raise PumiceError("--replicas is for `pumice cluster`")
+    gc.disable()  # until the site is ready: imports and the vocabulary make many objects and few cycles
     on_stop_signal(lambda: sys.exit(0))
     with listen(settings) as listener:
         process = EngineProcess()

@@ -57,8 +57,8 @@ class Dispatcher:
         for warning in switch_warnings():
             log.warning("%s", warning)
         adapter = choose_adapter(list_adapters(self.switches.visible_devices), device)
-        self._record = DeviceRecord(adapter.facts)
-        self.gpu = Gpu(adapter, _memory_policy(self.switches), self._record.pipeline_cache())
+        self.history = DeviceRecord(adapter.facts)
+        self.gpu = Gpu(adapter, _memory_policy(self.switches), self.history.pipeline_cache())
         self.transfer = Transfer(self.gpu, 8 * MIB)
         self._commands = Commands(self.gpu)
         self._pipelines: dict[Any, Pipeline | PumiceError] = {}
@@ -102,7 +102,7 @@ class Dispatcher:
         missing = [variant for variant in variants if variant.key not in self._pipelines]
         yield from [variant for variant in variants if variant.key in self._pipelines]
         # A crash marks all that were being built or run. Alone, only the guilty one is marked again.
-        suspects = [variant for variant in missing if self._record.was_interrupted(variant)]
+        suspects = [variant for variant in missing if self.history.was_interrupted(variant)]
         for variant in suspects:
             self._pipelines[variant.key] = self._compile(variant)
             yield variant
@@ -126,21 +126,21 @@ class Dispatcher:
     def verify(self, launch: Launch, again: bool = False) -> str:
         """What is wrong with the launch's pipeline, or nothing. The verdict is saved, and reused unless `again`."""
         variant = launch.variant
-        verdict = None if again else self._record.verdict(variant)
+        verdict = None if again else self.history.verdict(variant)
         if verdict is not None:
             return verdict
         try:
-            with self._record.checking(variant):
+            with self.history.checking(variant):
                 error = (launch.check or CHECKS[variant.op.name])(self, launch)
             verdict = "" if error <= 1 else f"is off by {error:.3g} times what is allowed"
         except DeviceLostError:
-            self._record.save_verdict(variant, "lost the device")
+            self.history.save_verdict(variant, "lost the device")
             raise
         except OutOfDeviceMemoryError:
             raise
         except PumiceError as failure:
             verdict = f"could not be built: {failure}"
-        self._record.save_verdict(variant, verdict)
+        self.history.save_verdict(variant, verdict)
         self._learnt = True
         return verdict
 
@@ -149,7 +149,7 @@ class Dispatcher:
         while True:
             by_variant = {launch.variant: launch for launch in trace()}
             unique = {variant.key: launch for variant, launch in by_variant.items()}
-            faults = {key: verdict for key, each in unique.items() if (verdict := self._record.verdict(each.variant))}
+            faults = {key: verdict for key, each in unique.items() if (verdict := self.history.verdict(each.variant))}
             hopeful = [launch.variant for key, launch in unique.items() if key not in faults]
             with closing(self._building(hopeful)) as built:
                 for done, variant in enumerate(built):
@@ -171,7 +171,7 @@ class Dispatcher:
                 self._substitutions.add(line)
                 log.info("Substituted for the profile: %s", line)
         if self._learnt:
-            self._record.save_pipeline_cache(self.gpu.pipelines.cache_data())
+            self.history.save_pipeline_cache(self.gpu.pipelines.cache_data())
             self._learnt = False
 
     def encode(self, commands: Commands, launches: Iterable[Launch]) -> None:
@@ -220,8 +220,8 @@ class Dispatcher:
         stats = bool(wanted) and wanted in variant.kernel.name
         try:
             subgroup_size = variant.constants["subgroup_size"]
-            unproven = self._record.verdict(variant) is None
-            with self._record.checking(variant, "building") if unproven else nullcontext():
+            unproven = self.history.verdict(variant) is None
+            with self.history.checking(variant, "building") if unproven else nullcontext():
                 spirv = load_binary(variant.key[0])
                 # Weights are decoded as subnormals, which some drivers flush unless asked. Those with fragments do not.
                 if self.gpu.adapter.can_keep_subnormals and not self.facts.fragment_order:

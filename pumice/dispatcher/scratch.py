@@ -1,5 +1,7 @@
 """Working memory that every recorded step shares."""
 
+from collections.abc import Mapping
+
 from pumice.dispatcher.matrices import Allocate
 from pumice.gpu.memory import Buffer
 
@@ -17,3 +19,11 @@ class Scratch:
             self._buffers[name] = self._allocate(size)
             self.allocated.append(self._buffers[name])
         return self._buffers[name]
+
+    def sizes(self) -> dict[str, int]:
+        return {name: buffer.size for name, buffer in self._buffers.items()}
+
+    def reserve(self, sizes: Mapping[str, int]) -> None:
+        """For steps that will be traced in any order. The buffers that are already there stay."""
+        for name in sizes.keys() - self._buffers.keys():
+            self.get(name, sizes[name])

@@ -4,15 +4,16 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 
 import psutil
 
 from pumice.device_facts import DeviceFacts
 from pumice.dispatcher.launch import Variant
-from pumice.kernels.binaries import load_binary
+from pumice.kernels.binaries import SPIRV_DIR, load_binary
 from pumice.storage import cache_dir, save_cache
 
 FORMAT_VERSION = 1
@@ -69,15 +70,32 @@ class DeviceRecord:
             marker.unlink(missing_ok=True)
 
     def pipeline_cache(self) -> bytes:
-        """Drivers trust this data, so a damaged file is dropped."""
+        """Drivers trust this data, so a damaged file is dropped. Without it or the verdicts, nothing is prepared."""
         with suppress(OSError):
             stored = (self._folder / "pipelines.bin").read_bytes()
-            if stored[:4] == zlib.crc32(stored[4:]).to_bytes(4, "little"):
+            if self._verdicts and stored[:4] == zlib.crc32(stored[4:]).to_bytes(4, "little"):
                 return stored[4:]
+        for note in self._folder.glob("prepared-*"):
+            with suppress(OSError):
+                note.unlink()
         return b""
+
+    def prepared(self, subject: str) -> dict[str, int]:
+        """What was saved once all of the subject's pipelines were built. Void if any pipeline has ever failed."""
+        with suppress(OSError, ValueError, TypeError):
+            if not any(self._verdicts.values()):
+                return {name: int(size) for name, size in dict(json.loads(self._note(subject).read_bytes())).items()}
+        return {}
+
+    def save_prepared(self, subject: str, scratch_sizes: Mapping[str, int]) -> None:
+        save_cache(self._note(subject), json.dumps(scratch_sizes).encode())
 
     def save_pipeline_cache(self, data: bytes) -> None:
         save_cache(self._folder / "pipelines.bin", zlib.crc32(data).to_bytes(4, "little") + data)
+
+    def _note(self, subject: str) -> Path:
+        installed = [each.stat().st_mtime_ns for each in (Path(__file__), SPIRV_DIR / "sources.json")]
+        return self._folder / f"prepared-{_digest(subject, installed)}.json"
 
     def _key(self, variant: Variant) -> str:
         return _digest(_binary_digest(variant.key[0]), variant.key[1])

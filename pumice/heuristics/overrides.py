@@ -1,6 +1,7 @@
 """Everything besides the shipped rules that bears on selection, and the rules that are in force as a result."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
@@ -67,6 +68,11 @@ class Rulebook:
         """The rules to time against the plans without them. A profile's rules apply unconfirmed."""
         return [] if self.overrides.profile else [rule for rule in self.rules if rule.confirm]
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """The same in every process for rules that choose alike."""
+        return json.dumps([self.subject, self.device, self.rules], default=_canonical)
+
     def _facts(self, device: DeviceFacts) -> Facts:
         return {**describe(device), "switch": self.overrides.switches, "deterministic": self.overrides.deterministic}
 
@@ -85,6 +91,12 @@ class Rulebook:
 @lru_cache(maxsize=64)
 def rulebook(device: DeviceFacts, overrides: Overrides) -> Rulebook:
     return Rulebook(device, overrides)
+
+
+def _canonical(value: object) -> object:
+    if dataclasses.is_dataclass(value):
+        return [getattr(value, field.name) for field in dataclasses.fields(value)]
+    return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
 
 
 def _corrected(device: DeviceFacts, withdrawn: Mapping[str, Rule]) -> DeviceFacts:

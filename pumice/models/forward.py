@@ -1,6 +1,7 @@
 """A model on a device: its weights, its KV cache, and its steps, each recorded once and replayed."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import tee
 
@@ -13,6 +14,7 @@ from pumice.dispatcher.upload import upload
 from pumice.gpu.commands import Commands
 from pumice.gpu.memory import LARGEST_BUFFER, Buffer
 from pumice.gpu.transfer import Transfer
+from pumice.heuristics import rulebook
 from pumice.models.architectures import build_model
 from pumice.models.checkpoint import Checkpoint
 from pumice.models.model import Model
@@ -85,13 +87,18 @@ class Forward:
         self._recordings: dict[tuple[Trace, bool], list[Commands]] = {}
         self._cleared = 0  # of the scratch buffers
         self._sampled: dict[Planner, list[Launch]] = {}
-        early, samples = tee(self._tracer.samples(dispatcher.planner) if build_ahead else ())
+        # What an earlier start has compiled and verified takes a millisecond to load, so it is left until it is needed.
+        known = dispatcher.history.prepared(self._subject()) if build_ahead else {}
+        building = build_ahead and not known
+        self._tracer.scratch.reserve(known)
+        early, samples = tee(self._tracer.samples(dispatcher.planner) if building else ())
         upload(dispatcher, model.layout, lambda done: progress("Loading weights", done), meanwhile=early)
-        if build_ahead:
+        if building:
             self._sampled[dispatcher.planner] = list(samples)
         confirm_rules(dispatcher, self._samples)
-        if build_ahead:
+        if building:
             self._prepare(self._samples, lambda done: progress("Building kernels", done))
+            dispatcher.history.save_prepared(self._subject(), self._tracer.scratch.sizes())
         self._sampled.clear()
 
     def traces_for(self, spans: Sequence[Span]) -> list[Trace]:
@@ -157,6 +164,16 @@ class Forward:
                 for buffer in fresh:
                     commands.fill(buffer)
             self.dispatcher.transfer.run([commands])
+
+    def _subject(self) -> str:
+        """All that decides which pipelines the steps need. The pools' sizes do not, and vary with free memory."""
+        model, dispatcher = self.model, self.dispatcher
+        limits = replace(self.limits, pages=0, twins=bool(self.limits.twins), cells=0)
+        matrices = [
+            (each.source.name, each.source.type, each.tiles, each.source.depth) for each in model.layout.repacks
+        ]
+        features = model.config, model.caches, model.states, model.logit_cap, len(model.layout.vectors)
+        return repr((limits, matrices, features, rulebook(dispatcher.facts, dispatcher.overrides).fingerprint))
 
     def _samples(self) -> list[Launch]:
         if (planner := self.dispatcher.planner) not in self._sampled:

@@ -24,6 +24,7 @@ class Site:
             service.on_finished.append(self.metrics.observe)
             self.app.state.service = service
             gc.freeze()  # a full collection over the modules and the vocabulary would stall every stream
+            gc.enable()
             info = service.client.info
             log.info("%s on %s: %d slots, %d tokens", info.model_name, info.device_name, info.slots, info.pool_tokens)
             on_ready()

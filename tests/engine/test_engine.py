@@ -14,6 +14,7 @@ import pytest
 from gguf import GGUFReader
 
 from pumice.dispatcher.attention_work import WorkPlan
+from pumice.dispatcher.verdicts import DeviceRecord
 from pumice.engine import process
 from pumice.engine.engine import Engine
 from pumice.engine.pacing import Pace
@@ -109,6 +110,32 @@ def test_kernels_built_on_first_use_give_the_same_answers(engine, tiny_model):
     with open_engine(tiny_model, build_ahead=False) as late:
         for request in requests:
             assert_same(*run(late, request), *run(engine, request))
+
+
+def test_a_later_start_loads_its_pipelines_as_it_needs_them(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("version: 1\nrules: [{id: own, when: {op: norm}, set: {workgroup: 64}, evidence: {reasoned: a}}]")
+
+    def start(**options):
+        """Its pipelines when it is ready and once it has recorded every step, its memory, and an answer."""
+        with open_engine(tiny_model, slots=2, batch=8, **options) as engine:
+            built, memory = len(engine.dispatcher._pipelines), engine.dispatcher.gpu.memory.device_bytes
+            while engine.record_another():
+                pass
+            assert engine.dispatcher.gpu.memory.device_bytes == memory
+            return built, len(engine.dispatcher._pipelines), run(engine, ask(20, 1))[0]
+
+    ready, needed, first = start()
+    assert ready == needed
+    with monkeypatch.context() as patch:
+        patch.setattr(DeviceRecord, "save_verdict", lambda *_: pytest.fail("a request could wait for this check"))
+        ready, later_needed, later = start()
+    assert ready < later_needed <= needed
+    assert_same(first, later)
+    assert start(rule_files=(str(rules),))[0] == needed
+    next(tmp_path.rglob("pipelines.bin")).write_bytes(b"damaged")
+    assert start()[0] == needed
 
 
 def test_streams_that_read_shared_pages_together_answer_as_they_do_alone(tiny_model, monkeypatch):

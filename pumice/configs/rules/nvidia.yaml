@@ -11,6 +11,18 @@ rules:
     set: {workgroup: 128, tile_rows: 64, subgroup_rows: 16, ahead: 4, groups_per_core: 2}
     evidence: {measured: "H100, driver 580, q4_k 28672x32x4096: 42 us against 47 on matvec_fragments"}
 
+  - id: nvidia-fragments-head
+    when: {vendor: nvidia, kernel: matmul_fragments, n: 9..32, m: 65536.., epilogue: store}
+    unless: {experts: 1..}
+    set: {workgroup: 128, tile_rows: 128, subgroup_rows: 32, ahead: 2, groups_per_core: 2}
+    evidence: {measured: "H100, driver 580, q6_k 128256x32x4096: 195 us against 246"}
+
+  - id: nvidia-fragments-two-groups-at-40
+    when: {vendor: nvidia, kernel: matmul_fragments, n: 33..40}
+    unless: {experts: 1..}
+    set: {workgroup: 128, tile_rows: 128, groups_per_core: 2}
+    evidence: {measured: "H100, driver 580, Llama 8B: 6% faster. Past 40 columns two such workgroups do not fit a core"}
+
   - id: nvidia-fragments-attention
     when: {vendor: nvidia, op: flash_attn, n: 2..}
     use: attention_fragments_tiled
