@@ -69,7 +69,7 @@ class Mixture:
 
     def add_to(self, x: Stream) -> None:
         ops, down = self._ops, self._experts.down
-        if self._columns == 1 and not self._shared_down and len(down.segments) == 1 and not down.segments[0].bias:
+        if self._columns == 1 and not self._shared_down and len(down.segments) == 1:
             merged = ExpertProduct(ops.planner, down, 1, "residual", "ffn_down_exps", self._lists.slots, ops.columns)
             if merged.lone_picks and merged.defers_norm:
                 return ops.add_product(x, MergedProduct(merged, self._lists), self._hidden()(merged))
@@ -98,7 +98,7 @@ class Mixture:
         sizes = {"experts": count, "used": router.used, "slots": lists.slots, "splits": product.splits}
         sizes |= {"groups": router.groups, "groups_used": router.groups_used}
         kind = {"sigmoid": router.sigmoid, "renormalised": router.renormalised, "shared_gate": router.shared_gate}
-        extras = {"biased": bool(router.matrix.bias), "steered": bool(router.steering)}
+        extras = {"biased": bool(router.matrix.bias) and not product.fuses, "steered": bool(router.steering)}
         arguments: dict[str, Argument] = {
             "logits": logits,
             "bias": router.matrix.bias,
@@ -112,10 +112,11 @@ class Mixture:
         variant = ops.planner.row_variant("route", ops.columns, count, **sizes, **kind, **extras)
         by_logits_alone = router.groups == 1 and not any(extras.values())
         overlaps = may_overlap and variant.plan.fuse and product.splits == 1 and by_logits_alone
-        ops.launches += [
-            *product.unfused(inputs, logits),
-            Launch(variant, (ops.columns,), arguments, "route", overlaps),
-        ]
+        store = Epilogue(
+            {"epilogue": EPILOGUES.index("store")}, {"outputs": logits, "output_width": router.matrix.rows}
+        )
+        ops.launches += product.fused(inputs, store) if product.fuses else product.unfused(inputs, logits)
+        ops.launches.append(Launch(variant, (ops.columns,), arguments, "route", overlaps))
         if not overlaps:
             return Epilogue()
         constants = {"ranked_experts": count, "used": router.used}

@@ -21,6 +21,7 @@ from pumice.engine.stream import Stream
 from pumice.engine.validation import objection
 from pumice.engine.windows import WindowPool
 from pumice.errors import PumiceError
+from pumice.kernels.ops import Op
 from pumice.kernels.sampling import NOT_FINITE
 from pumice.models.prefixes import sharing_order
 from pumice.models.span import Span
@@ -132,6 +133,12 @@ class Engine:
         spans = [Span(each.slot, [0], each.computed - 1, each.pages_to(each.computed), 1) for each in self._decoding()]
         spans.sort(key=sharing_order)
         return profile_step(self.runner.forwards, self.runner.sampler, spans or [Span(0, [0], 0, [0], 1)])
+
+    @cached_property
+    def ops(self) -> list[Op]:
+        """Of every step, though some may not have been needed yet."""
+        self.runner.forward.plan_every_step()
+        return self.dispatcher.ops
 
     def record_another(self) -> bool:
         """For idle moments: records a step that no request has needed yet. False once there is none."""

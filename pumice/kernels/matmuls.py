@@ -80,6 +80,7 @@ def _fit_teams(op: MatMul, constants: Constants, column_unit: int, parts_per_tea
     constants["workgroup"] = workgroup = round_up(workgroup, 32 * picks)
     constants["ahead"] = min(constants["ahead"], ceil_div(ceil_div(op.k, STEP_COLUMNS), workgroup // 32 // picks))
     sums = workgroup // 32 * parts_per_team * constants["tile_rows"] * constants["tile_columns"]
+    sums += (picks - 1) * constants["tile_rows"]  # their biases
     return int(4 * sums + 32 * constants["tile_columns"] + 12 * workgroup + codebook_bytes(op.type))
 
 

@@ -146,6 +146,10 @@ class Forward:
                 self._recorded(trace, lone_tokens)
             yield trace
 
+    def plan_every_step(self) -> None:
+        self._samples()
+        self._sampled.clear()
+
     def _copy_page(self, transfer: Transfer, source: int, target: int, twins: bool = False) -> None:
         for heads, cache in zip(self.model.caches, self._tracer.caches, strict=True):
             buffers = (cache.keys,) if heads.keys_are_values else (cache.keys, cache.values)

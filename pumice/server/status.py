@@ -53,7 +53,7 @@ def add_status_routes(app: FastAPI, launch: Launch, metrics: Metrics) -> None:
             raise ApiError(503, str(error)) from None
 
     async def kernels(request: Request) -> Response:
-        state = await ask_engine(request, attrgetter("dispatcher.facts", "dispatcher.overrides", "dispatcher.ops"))
+        state = await ask_engine(request, attrgetter("dispatcher.facts", "dispatcher.overrides", "ops"))
         return json_response(await asyncio.to_thread(lambda: reports().kernels_report(*state)))
 
     async def select(request: Request) -> Response:

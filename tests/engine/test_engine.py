@@ -121,8 +121,10 @@ def test_a_later_start_loads_its_pipelines_as_it_needs_them(tiny_model, tmp_path
         """Its pipelines when it is ready and once it has recorded every step, its memory, and an answer."""
         with open_engine(tiny_model, slots=2, batch=8, **options) as engine:
             built, memory = len(engine.dispatcher._pipelines), engine.dispatcher.gpu.memory.device_bytes
+            ops = engine.ops
             while engine.record_another():
                 pass
+            assert set(engine.dispatcher.ops) == set(ops)
             assert engine.dispatcher.gpu.memory.device_bytes == memory
             return built, len(engine.dispatcher._pipelines), run(engine, ask(20, 1))[0]
 

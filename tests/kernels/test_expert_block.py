@@ -31,6 +31,8 @@ def checkpoint(up_type=Type.Q4_0, shared=False, biased=True, **keys):
     extra = [random_tensor("blk.0.ffn_up_exps.weight", (EXPERTS, HIDDEN, WIDTH), up_type, WIDTH**-0.5)]
     for part, rows in {"gate": HIDDEN, "up": HIDDEN, "down": WIDTH}.items() if biased else ():
         extra.append(random_tensor(f"blk.0.ffn_{part}_exps.bias", (EXPERTS, rows), Type.F32, 0.2))
+    if biased:
+        extra.append(random_tensor("blk.0.ffn_gate_inp.bias", (EXPERTS,), Type.F32, 1.0))
     for part, shape in SHARED.items() if shared else ():
         kind = Type.Q8_0 if shape[1:] else Type.F32
         extra.append(random_tensor(f"blk.0.ffn_{part}.weight", shape, kind, shape[-1] ** -0.5))
@@ -50,7 +52,8 @@ def expected_addition(source, x):
         return inputs @ values(f"{part}_exps.weight").swapaxes(1, 2) + bias
 
     normed = reference.rms_norm(x, 1e-5) * values("norm.weight")
-    odds = np.exp(normed @ values("gate_inp.weight").T)
+    steering = values("gate_inp.bias") if "blk.0.ffn_gate_inp.bias" in source.tensors else 0
+    odds = np.exp(normed @ values("gate_inp.weight").T + steering)
     odds *= odds >= np.sort(odds)[:, -USED, None]
     results = project("down", reference.activate(project("gate", normed), "silu") * project("up", normed))
     total = np.einsum("te,etw->tw", odds / odds.sum(1, keepdims=True), results)
@@ -98,9 +101,10 @@ def test_with_a_shared_expert(using, kernel, count, allowed):
     assert excess(found, expected_addition(source, x), allowed) <= 1
 
 
+@pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize(("kernel", "allowed"), [("matvec_float", 1e-4), ("matvec_fragments", 4e-3)])
-def test_one_token_waits_three_times(using, kernel, allowed):
-    source, x = checkpoint(biased=False), tokens(1)
+def test_one_token_waits_three_times(using, kernel, allowed, biased):
+    source, x = checkpoint(biased=biased), tokens(1)
     found, launches = run(using(kernel, workgroup=64), source, x)
     waits = [launch.label for launch in launches if not launch.overlaps]
     assert waits[-4:] == ["attn_output", "ffn_gate_inp", "ffn_gate_up_exps", "ffn_down_exps"]

@@ -31,7 +31,7 @@ class EpilogueTrial:
         self._heads = HeadsTrial(trial, columns) if self.kind == "rope" else None
         self.rows = round_up(self._heads.width, STEP_COLUMNS) if self._heads else rows
         self._width = self.rows // 2 if self.kind == "gated" else self.rows
-        self._bias = trial.random(self.rows) * constants["biased"]
+        self._bias = trial.random(self.rows) * (constants["biased"] and not constants.get("merged"))
         self._residual, self._norm_weights = trial.random(columns, self.rows), trial.random(self.rows)
         self.arguments: dict[str, Argument] = {"bias": trial.put(self._bias), "output_width": self._width}
         if self._heads:

@@ -18,6 +18,9 @@ shared vec2 partial_sums[PARTS * TILE_COLUMNS * TILE_ROWS / 2];
 shared float partial_squares[ENDS_NORM ? TILE_COLUMNS * SQUARE_PARTS : 1];
 shared float pair_squares[STARTS_NORM ? WORKGROUP : 1];
 
+const bool MERGES_BIASES = MERGED ? BIASED : false;
+shared vec2 pick_biases[MERGES_BIASES ? USED * OUTPUT_PAIRS : 2];
+
 // Tiles, steps and columns past the edges repeat the last one, so that every load is in bounds.
 uint row_tile(uint tile) { return min(ROW_GROUP * TILES + tile, rows / 16 - 1); }
 uint own_tile(uint tile) { return expert_tile(row_tile(tile)); }
@@ -54,6 +57,8 @@ Extras begin_epilogue() {
             partial_squares[share] = sum_of(sum);
         }
     }
+    for (uint pair = THREAD % (32 * TEAMS); MERGES_BIASES && pair < OUTPUT_PAIRS; pair += 32 * TEAMS)
+        pick_biases[THREAD / 32 / TEAMS * OUTPUT_PAIRS + pair] = bias.at[bias_row(result_row(pair)) / 2] * pick_weight;
     const uint result = min(THREAD, TILE_COLUMNS * OUTPUT_PAIRS - 1);
     return load_extras(result_row(result), batch_column(result / OUTPUT_PAIRS));
 }
@@ -65,6 +70,12 @@ vec2 total(uint column, uint tile, uint pair) {
     float square_sum = 0;
     UNROLL(part, SQUARE_PARTS) square_sum += partial_squares[column * SQUARE_PARTS + part];
     return sum * inversesqrt(square_sum * inverse_depth + epsilon);
+}
+
+vec2 merged_bias(uint pair) {
+    vec2 sum = vec2(0);
+    UNROLL(pick, USED) sum += pick_biases[pick * OUTPUT_PAIRS + pair];
+    return sum;
 }
 
 void store_squares(bool valid, uint row, uint column, vec2 pair) {
@@ -90,6 +101,7 @@ void end_epilogue(Extras extras) {
         vec2 pair = vec2(0);
         if (valid) {
             if (round > 0) extras = load_extras(row, batch_column(local_column));
+            if (MERGES_BIASES) extras.bias = merged_bias(result % OUTPUT_PAIRS);
             const vec2 up = EPILOGUE == GATED ? total(local_column, tile + 1, result % 8) : vec2(0);
             pair = finish_pair(row, column, total(local_column, tile, result % 8), up, extras);
         }
