@@ -49,6 +49,7 @@ def test_lone_picks_choose_and_merge_by_themselves(using, kernel):
     gate_up, down = (ExpertMatMul("q8_0", 512, 1, 192, *rest) for rest in (("gated", 200), ("residual", 200, 3)))
     assert error(dispatcher, kernel, gate_up, picks_per_input=4, used=3, ranked_experts=200, activation=0, **form) <= 1
     assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, starts_norm=True, **form) <= 1
+    assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, biased=True, **form) <= 1
 
 
 def test_a_gate_that_is_left_unfused(using):

@@ -45,6 +45,11 @@ rules:
     set: {tile_rows: 32}
     evidence: {measured: "H100, driver 580, q4_k 4096x8x14336: 64 us against 92, as each input serves twice the rows"}
 
+  - id: merged-experts-long-rows
+    when: {kernel: matvec_*, merged: 2.., k: 2048..}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, Mixtral's down in q2_k: 26.4 us against 39.7, as the picks share the workgroup"}
+
   - id: defer-norm
     when: {op: mul_mat, n: ..16}
     defer_norm: true

@@ -129,9 +129,14 @@ rules:
 
   # Experts, timed on Qwen3-30B-A3B: gate and up, then down in q4_k and in q6_k.
   - id: nvidia-experts-lone-picks
-    when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., n: 1, epilogue: gated, k: 1024..}
+    when: {vendor: nvidia, kernel: matvec_fragments, experts: 33.., n: 1, epilogue: gated, k: 1024..}
     set: {workgroup: 256}
-    evidence: {measured: "H100, driver 580, one token: 9.5 us against 9.8; four: 24.9 against 25.2"}
+    evidence: {measured: "H100, driver 580, one token: 9.5 us against 9.8; four: 24.9 against 25.2. Mixtral's lose 7%"}
+
+  - id: nvidia-experts-merged-long-rows
+    when: {vendor: nvidia, kernel: matvec_fragments, merged: 2.., k: 2048..}
+    set: {workgroup: 512}
+    evidence: {measured: "H100, driver 580, Mixtral's down in q2_k: 24.2 us against 26.4; gpt-oss's: 18.9 against 20.2"}
 
   - id: nvidia-experts-merged-one-token
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 1, k: 768}
