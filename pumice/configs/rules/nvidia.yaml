@@ -62,6 +62,11 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, q4_k 5376x1x21504: 33.4 us against 39.7"}
 
+  - id: nvidia-many-cores-one-wave-of-long-rows
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: rope, n: 1, m: 6400..8192, k: 4097..}
+    set: {workgroup: 128}
+    evidence: {measured: "H100, driver 580, q4_k 7168x1x5120: 13.5 us against 14.9"}
+
   - id: nvidia-many-cores-long-rows
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: 1, m: 2049..3072, k: 8192..}
     set: {workgroup: 256}
