@@ -22,14 +22,21 @@ class Budget:
     work: float = math.inf  # a token at the start of a prompt is one unit
     doubling_depth: float = math.inf  # where attention makes a token cost two
     step_tokens: float = math.inf  # as many as take the time that any step takes
+    # Where reading the weights is slow, a step wide enough to need them all costs `knee`, and `share` for each token.
+    knee: float = 0.0
+    share: float = 1.0
 
-    def cost(self, position: int, count: int) -> float:
-        return count * (1 + (position + count / 2) / self.doubling_depth)
+    def width_cost(self, tokens: int) -> float:
+        return min(tokens, self.knee + self.share * tokens)
+
+    def cost(self, position: int, count: int, tokens_spent: int = 0) -> float:
+        attention = count * (position + count / 2) / self.doubling_depth
+        return self.width_cost(tokens_spent + count) - self.width_cost(tokens_spent) + attention
 
     def slice(self, position: int, wanted: int, tokens_spent: int, work_spent: float) -> int:
         """How many of the `wanted` tokens from `position` on still fit."""
         count = min(wanted, self.tokens - tokens_spent)
-        while count > 0 and self.cost(position, count) > self.work - work_spent:
+        while count > 0 and self.cost(position, count, tokens_spent) > self.work - work_spent:
             # Down to the next round total, since steps are padded to round widths.
             total = tokens_spent + count - 1
             unit = 1 << max(total.bit_length() - 2, 0)
@@ -43,6 +50,11 @@ class Budget:
         return kept if kept > 0 and padded_width(total, self.tokens) - total > self.step_tokens else count
 
 
+def _bound_by_weights(one_token: float, narrower: float, twice_as_wide: float) -> bool:
+    """From seconds: whether more tokens cost little, or less and less as they share more experts."""
+    return twice_as_wide < 1.3 * narrower or twice_as_wide - one_token < 1.8 * (narrower - one_token)
+
+
 class Pace:
     """A step takes about `fixed + unit * work` seconds.
 
@@ -52,8 +64,11 @@ class Pace:
 
     token_cost = 0.08  # what a drafted token adds to a one-token step
 
-    def __init__(self, tokens: int, fixed: float, unit: float, doubling_depth: float) -> None:
+    def __init__(
+        self, tokens: int, fixed: float, unit: float, doubling_depth: float, knee: float = 0.0, share: float = 1.0
+    ) -> None:
         self.tokens, self.fixed, self.unit, self.doubling_depth = tokens, fixed, unit, doubling_depth
+        self.knee, self.share = knee, share
         # Seconds measured over seconds expected, for steps that are mostly prompt and for the rest.
         self._drift = self._narrow_drift = 1.0
 
@@ -66,10 +81,16 @@ class Pace:
         while (seconds := run(0, count)) < WATCHDOG_SECONDS / 8 and count < most:
             count = min(count * 4, most)
         seconds = min(seconds, run(0, count))
+        unit = wide_unit = max(seconds - fixed, seconds / 2) / count
+        if count < most:  # slow, but perhaps no slower for more tokens, as with weights in host memory
+            narrower = run(0, count // 2)
+            while _bound_by_weights(fixed, narrower, seconds) and 2 * count <= most:
+                count, narrower, seconds = 2 * count, seconds, run(0, 2 * count)
+            wide_unit = min(unit, 2 * max(seconds - narrower, seconds / 8) / count)
+        knee = max(seconds - fixed - wide_unit * count, 0) / unit
         depth = min(context - count, 4096)
         attention = max(run(depth, count) - seconds, seconds / 50)
-        work_seconds = max(seconds - fixed, seconds / 2)
-        return cls(tokens, fixed, work_seconds / count, max(depth, 1) * work_seconds / attention)
+        return cls(tokens, fixed, unit, max(depth, 1) * unit * count / attention, knee, wide_unit / unit)
 
     def as_before(self, path: Path) -> "Pace":
         """The figures saved at an earlier start, unless the device's speed has really changed since."""
@@ -78,20 +99,22 @@ class Pace:
             ratios = [saved._slice_seconds(*at) / self._slice_seconds(*at) for at in ((0, 64), (0, 256), (16_384, 256))]
             if saved.unit > 0 and all(1 / SAME_SPEED < ratio < SAME_SPEED for ratio in ratios):
                 return saved
-        save_cache(path, json.dumps([self.fixed, self.unit, self.doubling_depth]).encode())
+        save_cache(path, json.dumps([self.fixed, self.unit, self.doubling_depth, self.knee, self.share]).encode())
         return self
 
     def _slice_seconds(self, position: int, count: int) -> float:
         return self.seconds(self.budget(0).cost(position, count))
 
     def budget(self, decoding: int) -> Budget:
-        seconds = WATCHDOG_SECONDS - self.fixed
+        # At least as long for arithmetic as for reading the weights. Such a step is submitted in pieces.
+        seconds = max(WATCHDOG_SECONDS - self.fixed, self.fixed + 2 * self.knee * self.unit)
         if decoding:
             # Where one token takes most of the allowance, prompts would crawl: there streams wait a few steps' time.
             shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed)
             seconds = min(seconds, shared)
         work = max(seconds / self.unit, decoding + LEAST_PROMPT_WORK)
-        return Budget(self.tokens, work, self.doubling_depth, self.fixed / self.unit)
+        step_tokens = (self.fixed / self.unit + self.knee) / self.share
+        return Budget(self.tokens, work, self.doubling_depth, step_tokens, self.knee, self.share)
 
     def seconds(self, work: float) -> float:
         return (self.fixed + self.unit * work) * (self._narrow_drift if self._narrow(work) else self._drift)

@@ -71,7 +71,7 @@ class Scheduler:
                 self._decode(stream, drafts.get(stream, ()), batch)
         # Attention reads the pages of a shared prefix only once if its streams are neighbours.
         batch.spans = dict(sorted(batch.spans.items(), key=lambda entry: sharing_order(entry[1])))
-        batch.work = batch.tokens
+        batch.work = budget.width_cost(batch.tokens)
         if reading:
             self._read_prompts(reading, budget, batch)
         return batch
@@ -181,7 +181,8 @@ class Scheduler:
         if not ready:
             return
         oldest = ready[0]
-        kept = min(len(oldest.tokens) - oldest.computed, (budget.tokens - batch.tokens + 3) // 4)
+        room = budget.slice(oldest.computed, budget.tokens, batch.tokens, batch.work)
+        kept = min(len(oldest.tokens) - oldest.computed, ceil_div(room, 4))
         spare_rows = self.logit_rows - len(self.running) - sum(map(len, batch.drafts.values()))
         sliced = []
         ready.sort(key=lambda stream: len(stream.tokens) - stream.computed)
@@ -189,7 +190,8 @@ class Scheduler:
             if stream is oldest:
                 kept = 0
             start = stream.computed
-            count = budget.slice(start, len(stream.tokens) - start, batch.tokens + kept, batch.work + kept)
+            work = batch.work + budget.cost(oldest.computed, kept, batch.tokens)
+            count = budget.slice(start, len(stream.tokens) - start, batch.tokens + kept, work)
             if stream is ready[-1]:
                 count = budget.without_waste(count, batch.tokens)
             if stream is oldest and budget.tokens > batch.tokens:
@@ -206,9 +208,9 @@ class Scheduler:
             batch.spans[stream] = Span(
                 stream.slot, stream.tokens[start:end], start, stream.pages_to(end), rows, stream.twins.copy()
             )
+            batch.work += budget.cost(start, end - start, batch.tokens)
             batch.tokens += end - start
             batch.prompt_tokens += end - start
-            batch.work += budget.cost(start, end - start)
             stream.computed = end
             stream.unread += stream.decoding
             sliced.append(stream)

@@ -41,6 +41,44 @@ def test_a_few_tokens_past_a_round_width_take_a_step_of_their_own(length, steps)
     assert [scheduler.next_batch(budget, {}).tokens for _ in steps] == steps
 
 
+def reading_weights(seconds, share_per_token, tokens_per_second):
+    """A device that takes so long to read all its weights, of which each token needs a random share."""
+
+    def run(position, count):
+        arithmetic = count / tokens_per_second * (1 + (position + count / 2) / 10_000)
+        return seconds * (1 - (1 - share_per_token) ** count) + arithmetic
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        reading_weights(0.21, 8 / 128, 20_000),  # half of the experts in host memory, on a fast bus
+        reading_weights(0.7, 8 / 128, 2500),  # and on a slow one
+        reading_weights(0.3, 10 / 512, 800),  # many experts on an integrated GPU
+        reading_weights(0.5, 1, 1500),  # dense layers in host memory
+    ],
+)
+def test_a_device_that_is_slow_to_read_its_weights_takes_wide_steps(run):
+    scheduler, budget = Scheduler(100, 1, 8), Pace.measure(run, 2048, 8192).budget(0)
+    scheduler.add(Stream(Request(0, list(range(2000)), Sampling(), 1), 8192))
+    steps = []
+    while spans := list(scheduler.next_batch(budget, {}).spans.values()):
+        steps.append(run(spans[0].position, len(spans[0].tokens)))
+    weights = 2 * run(0, 1000) - run(0, 2000)
+    assert sum(steps) < 2.5 * run(0, 2000) and max(steps) < max(0.5, 2.5 * weights)
+
+
+def test_a_short_prompt_passes_a_long_one_on_a_slow_device():
+    scheduler, budget = Scheduler(100, 2, 8), Pace.measure(SLOW, 2048, 8192).budget(0)
+    long, short = (Stream(Request(0, [length] * length, Sampling(), 1), 8192) for length in (4000, 10))
+    scheduler.add(long)
+    scheduler.add(short)
+    scheduler.next_batch(budget, {})
+    assert budget.work < 512 and short.computed == 10 and long.computed > budget.work / 4
+
+
 def test_a_lone_prompt_is_sliced_alike_whatever_the_clock_said():
     pace = Pace.measure(SLOW, 2048, 8192)
     alone, shared = pace.budget(0), Pace.measure(FAST, 2048, 8192)
