@@ -52,7 +52,7 @@ class Budget:
 
 def _bound_by_weights(one_token: float, narrower: float, twice_as_wide: float) -> bool:
     """From seconds: whether more tokens cost little, or less and less as they share more experts."""
-    return twice_as_wide < 1.3 * narrower or twice_as_wide - one_token < 1.8 * (narrower - one_token)
+    return twice_as_wide < 1.3 * narrower or twice_as_wide - one_token < 1.9 * (narrower - one_token)
 
 
 class Pace:
