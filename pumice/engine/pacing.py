@@ -75,19 +75,24 @@ class Pace:
     @classmethod
     def measure(cls, run: Callable[[int, int], float], tokens: int, context: int) -> "Pace":
         """`run(position, count)` computes a slice and returns the seconds that it took."""
-        fixed = min(run(0, 1) for _ in range(3))
+
+        def best(count: int, runs: int = 2) -> float:
+            return min(run(0, count) for _ in range(runs))
+
+        fixed = best(1, runs=3)
         most = max(min(tokens, context // 2, 256), 1)
         count = min(32, most)
         while (seconds := run(0, count)) < WATCHDOG_SECONDS / 8 and count < most:
             count = min(count * 4, most)
         seconds = min(seconds, run(0, count))
         unit = wide_unit = max(seconds - fixed, seconds / 2) / count
+        knee = 0.0
         if count < most:  # slow, but perhaps no slower for more tokens, as with weights in host memory
-            narrower = run(0, count // 2)
+            narrower = best(count // 2)
             while _bound_by_weights(fixed, narrower, seconds) and 2 * count <= most:
-                count, narrower, seconds = 2 * count, seconds, run(0, 2 * count)
-            wide_unit = min(unit, 2 * max(seconds - narrower, seconds / 8) / count)
-        knee = max(seconds - fixed - wide_unit * count, 0) / unit
+                count, narrower, seconds = 2 * count, seconds, best(2 * count)
+            slope = 2 * max(seconds - narrower, seconds / 8) / count
+            wide_unit, knee = min(unit, slope), max(seconds - fixed - slope * count, 0) / unit
         depth = min(context - count, 4096)
         attention = max(run(depth, count) - seconds, seconds / 50)
         return cls(tokens, fixed, unit, max(depth, 1) * unit * count / attention, knee, wide_unit / unit)
@@ -106,13 +111,14 @@ class Pace:
         return self.seconds(self.budget(0).cost(position, count))
 
     def budget(self, decoding: int) -> Budget:
-        # At least as long for arithmetic as for reading the weights. Such a step is submitted in pieces.
-        seconds = max(WATCHDOG_SECONDS - self.fixed, self.fixed + 2 * self.knee * self.unit)
+        # As long for arithmetic as for reading the weights, up to a limit: the step is submitted in only a few pieces.
+        reading = self.knee * self.unit
+        seconds = max(WATCHDOG_SECONDS - self.fixed, reading + min(self.fixed + reading, 2 * WATCHDOG_SECONDS))
         if decoding:
             # Where one token takes most of the allowance, prompts would crawl: there streams wait a few steps' time.
             shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed)
             seconds = min(seconds, shared)
-        work = max(seconds / self.unit, decoding + LEAST_PROMPT_WORK)
+        work = max(seconds / self.unit, min(decoding, self.knee + self.share * decoding) + LEAST_PROMPT_WORK)
         step_tokens = (self.fixed / self.unit + self.knee) / self.share
         return Budget(self.tokens, work, self.doubling_depth, step_tokens, self.knee, self.share)
 
@@ -131,6 +137,7 @@ class Pace:
         self._drift *= error ** (0.7 if error > 1 else 0.3)
         if seconds > 2 * WATCHDOG_SECONDS and self._drift > 2:
             self.unit *= 2
+            self.knee /= 2  # or the budget, which grows with it, would stay as it is
             self._drift /= 2
 
 

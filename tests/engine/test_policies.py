@@ -70,6 +70,42 @@ def test_a_device_that_is_slow_to_read_its_weights_takes_wide_steps(run):
     assert sum(steps) < 2.5 * run(0, 2000) and max(steps) < max(0.5, 2.5 * weights)
 
 
+def first_slice(pace, position=0, decoding=0):
+    budget = pace.budget(decoding)
+    return budget.slice(position, 8000, decoding, budget.width_cost(decoding))
+
+
+def test_slow_first_runs_of_each_width_do_not_lengthen_the_steps():
+    run, runs = device(0.2, 1 / 80, 10_000), Counter()
+
+    def cold(position, count):
+        runs[count] += 1
+        return run(position, count) * (1.5 if runs[count] == 1 else 1)
+
+    assert Pace.measure(cold, 2048, 32768).budget(0) == Pace.measure(run, 2048, 32768).budget(0)
+
+
+def test_wide_steps_are_little_longer_than_the_weights_take():
+    run = reading_weights(3, 1, 400)
+    pace = Pace.measure(run, 2048, 32768)
+    assert all(3.2 < run(position, first_slice(pace, position)) < 4 for position in (0, 30_000))
+
+
+def test_many_streams_do_not_wait_longer_for_a_prompt_than_for_the_weights():
+    run = reading_weights(0.5, 1, 1500)
+    assert run(0, 256 + first_slice(Pace.measure(run, 2048, 8192), decoding=256)) < 2 * run(0, 1)
+
+
+def test_wide_steps_shrink_when_the_device_slows_down():
+    run = reading_weights(0.7, 8 / 128, 2500)
+    pace = Pace.measure(run, 2048, 8192)
+    before = first_slice(pace)
+    for _ in range(10):
+        count = first_slice(pace)
+        pace.observe(pace.budget(0).cost(0, count), 5 * run(0, count))
+    assert first_slice(pace) <= before / 2
+
+
 def test_a_short_prompt_passes_a_long_one_on_a_slow_device():
     scheduler, budget = Scheduler(100, 2, 8), Pace.measure(SLOW, 2048, 8192).budget(0)
     long, short = (Stream(Request(0, [length] * length, Sampling(), 1), 8192) for length in (4000, 10))
