@@ -171,8 +171,11 @@ class Dispatcher:
                 self._substitutions.add(line)
                 log.info("Substituted for the profile: %s", line)
         if self._learnt:
-            self.history.save_pipeline_cache(self.gpu.pipelines.cache_data())
-            self._learnt = False
+            self.save_pipelines()
+
+    def save_pipelines(self) -> None:
+        self.history.save_pipeline_cache(self.gpu.pipelines.cache_data())
+        self._learnt = False
 
     def encode(self, commands: Commands, launches: Iterable[Launch]) -> None:
         for launch in launches:

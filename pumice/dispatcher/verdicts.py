@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
@@ -29,6 +29,11 @@ def _binary_digest(name: str) -> str:
     return hashlib.sha256(load_binary(name)).hexdigest()
 
 
+def _subject_key(subject: str) -> str:
+    installed = [each.stat().st_mtime_ns for each in (Path(__file__), SPIRV_DIR / "sources.json")]
+    return _digest(subject, installed)
+
+
 class DeviceRecord:
     """A verdict is empty for a pipeline that passed, and otherwise says what went wrong."""
 
@@ -43,6 +48,7 @@ class DeviceRecord:
         )
         self._folder = cache_dir() / f"devices-v{FORMAT_VERSION}" / _digest(*driver)
         self._verdicts = self._read_verdicts()
+        self._prepared: dict[str, dict[str, int]] = {}
         for marker in self._folder.glob("checking-*"):
             *_, process, key = marker.name.split("-")
             if not psutil.pid_exists(int(process)):
@@ -71,31 +77,25 @@ class DeviceRecord:
 
     def pipeline_cache(self) -> bytes:
         """Drivers trust this data, so a damaged file is dropped. Without it or the verdicts, nothing is prepared."""
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             stored = (self._folder / "pipelines.bin").read_bytes()
             if self._verdicts and stored[:4] == zlib.crc32(stored[4:]).to_bytes(4, "little"):
-                return stored[4:]
-        for note in self._folder.glob("prepared-*"):
-            with suppress(OSError):
-                note.unlink()
+                prepared, data = stored[4:].split(b"\n", 1)
+                self._prepared = dict(json.loads(prepared))
+                return data
         return b""
 
     def prepared(self, subject: str) -> dict[str, int]:
-        """What was saved once all of the subject's pipelines were built. Void if any pipeline has ever failed."""
-        with suppress(OSError, ValueError, TypeError):
-            if not any(self._verdicts.values()):
-                return {name: int(size) for name, size in dict(json.loads(self._note(subject).read_bytes())).items()}
-        return {}
+        """The scratch sizes of a subject whose pipelines are all in the cache. Void if any pipeline has ever failed."""
+        return {} if any(self._verdicts.values()) else self._prepared.get(_subject_key(subject), {})
 
-    def save_prepared(self, subject: str, scratch_sizes: Mapping[str, int]) -> None:
-        save_cache(self._note(subject), json.dumps(scratch_sizes).encode())
+    def note_prepared(self, subject: str, scratch_sizes: dict[str, int]) -> None:
+        self._prepared[_subject_key(subject)] = scratch_sizes
 
     def save_pipeline_cache(self, data: bytes) -> None:
-        save_cache(self._folder / "pipelines.bin", zlib.crc32(data).to_bytes(4, "little") + data)
-
-    def _note(self, subject: str) -> Path:
-        installed = [each.stat().st_mtime_ns for each in (Path(__file__), SPIRV_DIR / "sources.json")]
-        return self._folder / f"prepared-{_digest(subject, installed)}.json"
+        """What is prepared goes in the same file, which another server may replace with its own."""
+        stored = json.dumps(self._prepared).encode() + b"\n" + data
+        save_cache(self._folder / "pipelines.bin", zlib.crc32(stored).to_bytes(4, "little") + stored)
 
     def _key(self, variant: Variant) -> str:
         return _digest(_binary_digest(variant.key[0]), variant.key[1])

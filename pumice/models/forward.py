@@ -98,7 +98,8 @@ class Forward:
         confirm_rules(dispatcher, self._samples)
         if building:
             self._prepare(self._samples, lambda done: progress("Building kernels", done))
-            dispatcher.history.save_prepared(self._subject(), self._tracer.scratch.sizes())
+            dispatcher.history.note_prepared(self._subject(), self._tracer.scratch.sizes())
+            dispatcher.save_pipelines()
         self._sampled.clear()
 
     def traces_for(self, spans: Sequence[Span]) -> list[Trace]:

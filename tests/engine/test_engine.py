@@ -14,6 +14,7 @@ import pytest
 from gguf import GGUFReader
 
 from pumice.dispatcher.attention_work import WorkPlan
+from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.verdicts import DeviceRecord
 from pumice.engine import process
 from pumice.engine.engine import Engine
@@ -138,6 +139,23 @@ def test_a_later_start_loads_its_pipelines_as_it_needs_them(tiny_model, tmp_path
     assert start(rule_files=(str(rules),))[0] == needed
     next(tmp_path.rglob("pipelines.bin")).write_bytes(b"damaged")
     assert start()[0] == needed
+
+
+def test_a_start_builds_the_pipelines_that_the_saved_cache_has_lost(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path))
+
+    def builds():
+        stages = set()
+        settings = EngineSettings(str(tiny_model), context=512, slots=1, batch=8)
+        Engine(settings, lambda what, _: stages.add(what)).close()
+        return "Building kernels" in stages
+
+    with closing(Dispatcher()) as other_server:
+        assert builds() and not builds()
+        other_server.save_pipelines()
+    assert builds() and not builds()
+    next(tmp_path.rglob("pipelines.bin")).write_bytes(b"damaged")
+    assert builds() and not builds()
 
 
 def test_streams_that_read_shared_pages_together_answer_as_they_do_alone(tiny_model, monkeypatch):
