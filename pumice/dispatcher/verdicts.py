@@ -29,6 +29,11 @@ def _binary_digest(name: str) -> str:
     return hashlib.sha256(load_binary(name)).hexdigest()
 
 
+def _remove(marker: Path) -> None:
+    with suppress(OSError):  # a read-only disk refuses even if there is no such file
+        marker.unlink()
+
+
 def _subject_key(subject: str) -> str:
     installed = [each.stat().st_mtime_ns for each in (Path(__file__), SPIRV_DIR / "sources.json")]
     return _digest(subject, installed)
@@ -53,7 +58,7 @@ class DeviceRecord:
             *_, process, key = marker.name.split("-")
             if not psutil.pid_exists(int(process)):
                 self._note_crash(key)
-                marker.unlink(missing_ok=True)
+                _remove(marker)
 
     def verdict(self, variant: Variant) -> str | None:
         verdict = self._verdicts.get(self._key(variant))
@@ -73,7 +78,7 @@ class DeviceRecord:
         try:
             yield
         finally:
-            marker.unlink(missing_ok=True)
+            _remove(marker)
 
     def pipeline_cache(self) -> bytes:
         """Drivers trust this data, so a damaged file is dropped. Without it or the verdicts, nothing is prepared."""

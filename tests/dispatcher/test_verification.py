@@ -70,6 +70,13 @@ def test_a_damaged_cache_is_rebuilt(own_cache, tmp_path):
     assert DeviceRecord(facts).verdict(variant) == ""
 
 
+def test_a_cache_that_cannot_be_written_does_not_stop_the_checks(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("PUMICE_CACHE_DIR", str(tmp_path / "file" / "cache"))
+    variant, facts = served()
+    assert DeviceRecord(facts).verdict(variant) is None
+
+
 def test_dying_twice_during_a_check_counts_as_failing_it(own_cache):
     with closing(Dispatcher()) as dispatcher:
         variant, facts = launch_on(dispatcher).variant, dispatcher.facts
