@@ -3,7 +3,7 @@
 from pumice.device_facts import DeviceFacts
 from pumice.kernels.attentions import ATTENTIONS
 from pumice.kernels.copies import COPY_KERNELS
-from pumice.kernels.kernel import Constants, Kernel, require
+from pumice.kernels.kernel import Constants, Kernel, require, round_up
 from pumice.kernels.matmuls import MATMULS
 from pumice.kernels.ops import RowOp
 from pumice.kernels.sampling import KERNELS as SAMPLING_KERNELS
@@ -17,7 +17,7 @@ def _fit_rows(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
 
 
 def _fit_head_stage(device: DeviceFacts, op: RowOp, constants: Constants) -> int:
-    constants["workgroup"] = max(constants["workgroup"], op.k // 2)
+    constants["workgroup"] = max(constants["workgroup"], round_up(op.k // 2, 32))
     return _fit_rows(device, op, constants)
 
 

@@ -33,3 +33,11 @@ def test_row_kernel(using, name, constants):
     dispatcher = using(name)
     variant = dispatcher.planner.row_variant(name, 3, 96, **constants)
     assert CHECKS[name](dispatcher, Launch(variant, (), {})) <= 1
+
+
+@pytest.mark.parametrize("size", [32, 288, 512])
+def test_heads_are_normed_and_mixed_whatever_their_size(using, size):
+    dispatcher = using("head_stage")
+    constants = HEADS | {"head_size": size, "key_bits": 8, "head_normed": True, "biased": False}
+    variant = dispatcher.planner.row_variant("head_stage", 3, size, **constants)
+    assert CHECKS["head_stage"](dispatcher, Launch(variant, (), {})) <= 1
