@@ -3,7 +3,7 @@
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Generator, Iterable, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -35,6 +35,7 @@ from pumice.kernels.ops import Op
 log = logging.getLogger(__name__)
 
 LAUNCHES_PER_RECORDING = 100
+BYTES_PER_RECORDING = 4 << 30  # of weights: a slow bus reads them well inside a driver's watchdog
 Progress = Callable[[float], None]
 
 
@@ -47,6 +48,15 @@ def _memory_policy(switches: SwitchSettings) -> MemoryPolicy:
         host_fallback=switches.allow_sysmem_fallback,
         log_allocations=switches.memory_logger,
     )
+
+
+def _pieces(launches: Sequence[Launch], most: int) -> Iterator[Sequence[Launch]]:
+    start = read = 0
+    for end, launch in enumerate(launches, 1):
+        read += launch.bytes
+        if end - start == most or read >= BYTES_PER_RECORDING or end == len(launches):
+            yield launches[start:end]
+            start, read = end, 0
 
 
 class Dispatcher:
@@ -185,11 +195,10 @@ class Dispatcher:
 
     def record(self, launches: Sequence[Launch]) -> list[Commands]:
         """Recordings to replay in order. There are several so that each can be a short submission of its own."""
-        size = self.switches.max_nodes_per_submit or LAUNCHES_PER_RECORDING
         recordings = []
-        for start in range(0, len(launches), size):
+        for piece in _pieces(launches, self.switches.max_nodes_per_submit or LAUNCHES_PER_RECORDING):
             with Commands(self.gpu) as commands:
-                self.encode(commands, launches[start : start + size])
+                self.encode(commands, piece)
             recordings.append(commands)
         return recordings
 

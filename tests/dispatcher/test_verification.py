@@ -154,3 +154,10 @@ def test_a_driver_that_lies_about_its_subgroups_gives_right_answers_or_a_refusal
     )
     assert honest.returncode == 0, honest.stderr
     assert lying.stdout == honest.stdout or (not lying.stdout and "PumiceError" in lying.stderr)
+
+
+def test_a_step_that_reads_many_weights_is_recorded_in_more_pieces():
+    with closing(Dispatcher()) as dispatcher:
+        light = replace(launch_on(dispatcher), groups=(1,))
+        heavy = replace(light, bytes=1 << 30)
+        assert [len(dispatcher.record([each] * 10)) for each in (light, heavy)] == [1, 3]
