@@ -112,9 +112,7 @@ class Mixture:
         variant = ops.planner.row_variant("route", ops.columns, count, **sizes, **kind, **extras)
         by_logits_alone = router.groups == 1 and not any(extras.values())
         overlaps = may_overlap and variant.plan.fuse and product.splits == 1 and by_logits_alone
-        store = Epilogue(
-            {"epilogue": EPILOGUES.index("store")}, {"outputs": logits, "output_width": router.matrix.rows}
-        )
+        store = Epilogue.storing(logits, router.matrix.rows)
         ops.launches += product.fused(inputs, store) if product.fuses else product.unfused(inputs, logits)
         ops.launches.append(Launch(variant, (ops.columns,), arguments, "route", overlaps))
         if not overlaps:

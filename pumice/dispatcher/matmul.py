@@ -73,6 +73,10 @@ class Epilogue:
     constants: Mapping[str, Any] = field(default_factory=dict)
     arguments: Mapping[str, Argument] = field(default_factory=dict)
 
+    @staticmethod
+    def storing(outputs: Buffer, width: int) -> "Epilogue":
+        return Epilogue({"epilogue": EPILOGUES.index("store")}, {"outputs": outputs, "output_width": width})
+
 
 class Product:
     """A matmul whose kernels have been chosen. Its properties say what the ops around it can ask of it."""

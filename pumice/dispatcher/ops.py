@@ -156,8 +156,7 @@ class Ops:
     def project(self, matrix: Matrix, source: Source, outputs: Buffer, label: str) -> None:
         """outputs[column, row] = matrix @ source, in fp32 and `matrix.rows` wide."""
         product = Product(self.planner, matrix, self.columns, "store", label)
-        epilogue = Epilogue({"epilogue": EPILOGUES.index("store")}, {"outputs": outputs, "output_width": matrix.rows})
-        self.multiply(product, source(product), epilogue, product.fuses)
+        self.multiply(product, source(product), Epilogue.storing(outputs, matrix.rows), product.fuses)
 
     def floats(self, buffer: Buffer, width: int) -> Source:
         """Activations that already lie in a buffer as fp32, padded to whole steps."""

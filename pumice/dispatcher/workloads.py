@@ -13,11 +13,10 @@ from pumice.dispatcher.attention_work import Queries, WorkPlan
 from pumice.dispatcher.dispatcher import Dispatcher
 from pumice.dispatcher.expert_work import ExpertWork
 from pumice.dispatcher.launch import Launch, Planner
-from pumice.dispatcher.matmul import EPILOGUES, FORMS, Epilogue, Inputs, Product, input_bytes
+from pumice.dispatcher.matmul import FORMS, Epilogue, Inputs, Product, input_bytes
 from pumice.dispatcher.matrices import Matrix, Segment
 from pumice.dispatcher.ops import Norm, Ops, Stream
 from pumice.dispatcher.scratch import Scratch
-from pumice.gpu.commands import Argument
 from pumice.gpu.memory import ALIGNMENT, MIB, Buffer
 from pumice.kernels.copies import ELEMENT_BYTES, StridedCopy
 from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS, tile_layout
@@ -145,11 +144,8 @@ class ProductWork:
         if epilogue == "gated":
             ops.gated(matrix, lambda _: inputs)(product)
         else:  # RoPE is timed as a plain store, under the plan that RoPE gets
-            arguments: dict[str, Argument] = {
-                "outputs": bench.scratch.get("outputs", 4 * columns * rows),
-                "output_width": rows,
-            }
-            ops.multiply(product, inputs, Epilogue({"epilogue": EPILOGUES.index("store")}, arguments), product.fuses)
+            outputs = bench.scratch.get("outputs", 4 * columns * rows)
+            ops.multiply(product, inputs, Epilogue.storing(outputs, rows), product.fuses)
         return ops.launches
 
 

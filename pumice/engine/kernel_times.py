@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from pumice.dispatcher.attention_work import Prefix
 from pumice.dispatcher.launch import Launch
 from pumice.engine.sampler import Sampler
 from pumice.kernels.ops import PAGE_TOKENS, Attention, ExpertMatMul, MatMul
@@ -16,11 +17,12 @@ from pumice.models.span import Span, StateUse
 
 def profile_step(forwards: Sequence[Forward], sampler: Sampler, spans: Sequence[Span]) -> dict[str, Any]:
     kernels: dict[tuple[str, ...], dict[str, Any]] = {}
+    prefixes = shared_prefixes(spans)
     for launch, seconds in (entry for forward in forwards for entry in _time_launches(forward, spans, runs=3)):
         name, rules = launch.variant.kernel.name, launch.variant.plan.rules
         names = {"label": launch.label or name, "kernel": name, "rules": rules}
         totals = kernels.setdefault((launch.label, name, *rules), names)
-        read = launch.bytes or _cache_bytes(launch, spans)
+        read = launch.bytes or _cache_bytes(launch, spans, prefixes)
         figures = {"calls": 1, "microseconds": seconds * 1e6, "bytes": read, "flops": launch.flops}
         totals |= {key: totals.get(key, 0) + value for key, value in figures.items()}
     rates = (each["bytes"] / each["microseconds"] * 1e6 for each in kernels.values() if each["microseconds"])
@@ -50,15 +52,15 @@ def _upstream_label(launch: Launch) -> str:
     return f"{kind} {type} m={launch.arguments['rows']} n={op.n} k={op.k}"
 
 
-def _cache_bytes(launch: Launch, spans: Sequence[Span]) -> int:
+def _cache_bytes(launch: Launch, spans: Sequence[Span], prefixes: Sequence[Prefix]) -> int:
     if not isinstance(launch.variant.op, Attention):
         return 0
     constants = launch.variant.constants
     keys = sum(min(span.position + 1, constants["window"] or span.position + 1) for span in spans)
     if launch.arguments["leaves_results"]:
-        keys = sum(prefix.keys for prefix in shared_prefixes(spans))
+        keys = sum(prefix.keys for prefix in prefixes)
     elif "prefix_results" in launch.arguments:
-        keys -= sum(prefix.keys * len(prefix.sequences) for prefix in shared_prefixes(spans))
+        keys -= sum(prefix.keys * len(prefix.sequences) for prefix in prefixes)
     bits = constants["kv_heads"] * constants["head_size"] * (constants["key_bits"] + constants["value_bits"])
     return int(keys * bits // 8)
 

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pumice.models.tracing import padded_width, unpadded_width
@@ -118,9 +118,9 @@ class Pace:
             # Where one token takes most of the allowance, prompts would crawl: there streams wait a few steps' time.
             shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed)
             seconds = min(seconds, shared)
-        work = max(seconds / self.unit, min(decoding, self.knee + self.share * decoding) + LEAST_PROMPT_WORK)
         step_tokens = (self.fixed / self.unit + self.knee) / self.share
-        return Budget(self.tokens, work, self.doubling_depth, step_tokens, self.knee, self.share)
+        costs = Budget(self.tokens, math.inf, self.doubling_depth, step_tokens, self.knee, self.share)
+        return replace(costs, work=max(seconds / self.unit, costs.width_cost(decoding) + LEAST_PROMPT_WORK))
 
     def seconds(self, work: float) -> float:
         return (self.fixed + self.unit * work) * (self._narrow_drift if self._narrow(work) else self._drift)

@@ -115,10 +115,8 @@ def _fit_fragments_matmul(device: DeviceFacts, op: MatMul, constants: Constants)
         _fill_waves(device.cores * constants["groups_per_core"], op, constants, 8 * column_subgroups)
     choose_splits(device, op, constants)
     step_bytes, other_bytes = 2 * constants["tile_columns"] * STEP_COLUMNS * 2, codebook_bytes(op.type) + SPARE_BYTES
-    steps, most = (
-        ceil_div(op.k, STEP_COLUMNS),
-        min(constants["ahead"], (device.shared_memory - other_bytes) // step_bytes),
-    )
+    steps = ceil_div(op.k, STEP_COLUMNS)
+    most = min(constants["ahead"], (device.shared_memory - other_bytes) // step_bytes)
     constants["ahead"] = max(ahead for ahead in range(1, max(1, most) + 1) if steps % ahead == 0)
     return int(constants["ahead"] * step_bytes + other_bytes)
 

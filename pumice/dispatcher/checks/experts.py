@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from pumice.dispatcher.checks.matmul import EPSILON, EpilogueTrial
+from pumice.dispatcher.checks.matmul import EPSILON, EpilogueTrial, as_inputs
 from pumice.dispatcher.checks.trial import FORM_ERROR, FP16, FP32, Trial, excess
 from pumice.dispatcher.expert_matrices import ExpertSegment
 from pumice.dispatcher.launch import Launch
@@ -124,10 +124,8 @@ def check_expert_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         rows, depth = round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), round_up(op.k, STEP_COLUMNS)
         matrix, weights, distinct = trial.weights(op.type, 3 * rows, op.k)
         inputs = int(sources[-1]) + 1
-        values = np.pad(trial.random(inputs, op.k), ((0, 0), (0, depth - op.k)))
-        values /= np.sqrt(np.mean(np.square(values[:4, : op.k] @ weights.T)))
-        encoded = reference.encode_activations(values, form)
-        values = reference.decode_activations(encoded, form, inputs, depth)[:, : op.k]
+        encoded, values = as_inputs(trial.random(inputs, op.k), weights, form)
+        values = values[:, : op.k]
         squares, bias = trial.rng.uniform(8, 24, (inputs, depth // TILE_ROWS)), trial.random(3, rows)
         if constants["ends_norm"]:
             values = values / np.sqrt(squares.sum(1, keepdims=True) / op.k + EPSILON)

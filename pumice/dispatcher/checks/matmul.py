@@ -77,10 +77,11 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         total, width = first_column + columns, round_up(op.k, STEP_COLUMNS)
         epilogue = EpilogueTrial(trial, round_up(constants["tile_rows"] + 1, 2 * STEP_COLUMNS), total)
         matrix, weights, picks = trial.weights(op.type, epilogue.rows, op.k)
-        values, order = (
-            _distinct_inputs(trial, weights, min(total, DISTINCT_COLUMNS)),
-            np.arange(total) % DISTINCT_COLUMNS,
-        )
+        distinct, order = min(total, DISTINCT_COLUMNS), np.arange(total) % DISTINCT_COLUMNS
+        values = trial.random(distinct, op.k)
+        if variant.kernel.family == "fp16":
+            values = _least_cancelling(np.vstack([values, trial.random(distinct, op.k)]), weights, distinct)
+        _, values = as_inputs(values, weights, form)
         encoded = reference.encode_activations(values[order], form)
         sums = (values[:, : op.k] @ weights.T)[order][:, picks]
         arguments = {
@@ -115,15 +116,13 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
         return error
 
 
-def _distinct_inputs(trial: Trial, weights: Array, count: int) -> Array:
-    """Padded columns that the kernel's input form holds exactly. Their sums are about 1, like the epilogue's inputs."""
-    kernel, depth = trial.variant.kernel, weights.shape[1]
-    values, width = trial.random(count, depth), round_up(depth, STEP_COLUMNS)
-    if kernel.family == "fp16":
-        values = _least_cancelling(np.vstack([values, trial.random(count, depth)]), weights, count)
-    values /= np.sqrt(np.mean(np.square(values[:4] @ weights.T)))
-    encoded = reference.encode_activations(np.pad(values, ((0, 0), (0, width - depth))), kernel.input)
-    return reference.decode_activations(encoded, kernel.input, count, width)
+def as_inputs(columns: Array, weights: Array, form: str) -> tuple[Array, Array]:
+    """Their bytes in this form, and the padded values that those hold. Sums are about 1, like the epilogue's inputs."""
+    (count, depth), width = columns.shape, round_up(columns.shape[1], STEP_COLUMNS)
+    padded = np.pad(columns, ((0, 0), (0, width - depth)))
+    padded /= np.sqrt(np.mean(np.square(columns[:4] @ weights.T)))
+    encoded = reference.encode_activations(padded, form)
+    return encoded, reference.decode_activations(encoded, form, count, width)
 
 
 def _least_cancelling(columns: Array, weights: Array, count: int) -> Array:
