@@ -116,7 +116,8 @@ class Pace:
         seconds = max(WATCHDOG_SECONDS - self.fixed, reading + min(self.fixed + reading, 2 * WATCHDOG_SECONDS))
         if decoding:
             # Where one token takes most of the allowance, prompts would crawl: there streams wait a few steps' time.
-            shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed)
+            # And a few prompt tokens already need most of the experts, so the step that reads those takes many more.
+            shared = max(STREAM_SECONDS / self._drift - self.fixed, 3 * self.fixed, 1.5 * reading)
             seconds = min(seconds, shared)
         step_tokens = (self.fixed / self.unit + self.knee) / self.share
         costs = Budget(self.tokens, math.inf, self.doubling_depth, step_tokens, self.knee, self.share)

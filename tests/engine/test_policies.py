@@ -96,6 +96,12 @@ def test_many_streams_do_not_wait_longer_for_a_prompt_than_for_the_weights():
     assert run(0, 256 + first_slice(Pace.measure(run, 2048, 8192), decoding=256)) < 2 * run(0, 1)
 
 
+def test_a_prompt_beside_a_stream_does_not_crawl_through_experts_in_host_memory():
+    run = reading_weights(0.21, 8 / 128, 20_000)
+    count = first_slice(Pace.measure(run, 2048, 8192), decoding=1)
+    assert count >= 200 and run(0, count + 1) < 2 * run(0, 17)
+
+
 def test_wide_steps_shrink_when_the_device_slows_down():
     run = reading_weights(0.7, 8 / 128, 2500)
     pace = Pace.measure(run, 2048, 8192)
