@@ -1,17 +1,17 @@
 """The launches of one matmul over a stack of experts, and the work lists that they read."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Protocol, cast
 
 from pumice.dispatcher.checks.experts import check_expert_matmul
-from pumice.dispatcher.expert_matrices import ExpertMatrices
-from pumice.dispatcher.launch import Launch, Planner
+from pumice.dispatcher.checks.latent import check_head_matmul
+from pumice.dispatcher.expert_matrices import ExpertMatrices, ExpertSegment
+from pumice.dispatcher.launch import Launch, Planner, Variant
 from pumice.dispatcher.matmul import Epilogue, Inputs, Product, is_matvec, matmul_groups
 from pumice.dispatcher.ops import Ops
 from pumice.gpu.commands import Argument
 from pumice.gpu.memory import Buffer
-from pumice.kernels.formats import tile_layout
+from pumice.kernels.formats import STEP_COLUMNS, tile_layout
 from pumice.kernels.ops import ExpertMatMul
 
 BUCKET_WIDTHS = (2, 4, 8, 16, 32, 48, 64, 96, 128, 256, 512)  # few, since each costs pipelines
@@ -37,7 +37,7 @@ class WorkLists:
     """The router's list, and that list sorted into buckets of any width that a kernel asks for."""
 
     def __init__(self, ops: Ops, experts: int, used: int, slots: int) -> None:
-        self._ops, self._experts, self.slots, self.picks = ops, experts, slots, ops.columns * used
+        self._ops, self._experts, self.used, self.slots, self.picks = ops, experts, used, slots, ops.columns * used
         self.routed = ops.scratch.get("routed", 4 * self.picks)
         self.weights = ops.scratch.get("slot weights", 4 * ops.columns * slots)
         self._lists = {1: (self.routed, self.picks)}
@@ -83,37 +83,67 @@ class ExpertProduct:
         self.fuses = all(plan.fuse for plan in plans)
         self.defers_norm = self.all_matvec and self.fuses and all(plan.defer_norm for plan in plans)
 
-    def launches(
-        self, lists: Buckets, inputs: Inputs, constants: Mapping[str, Any], outputs: Buffer, width: int
-    ) -> list[Launch]:
-        return self.fused(lists, inputs, Epilogue(constants, {"outputs": outputs, "output_width": width}))
-
     def fused(self, lists: Buckets, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
-        common, launches = {"splits": 1, **epilogue.arguments, **inputs.norm_arguments(self.matrices.depth)}, []
+        launches = []
         for segment in self.matrices.segments:
-            op = self._ops[segment.type]
-            implied = {"biased": segment.bias is not None, "ends_norm": inputs.squares is not None}
-            variant = self._planner.variant(op, **tile_layout(op.type, op.k), **implied, **epilogue.constants)
+            variant, arguments = self.bound(segment, inputs, epilogue)
             work, buckets = lists.of(variant.constants["tile_columns"])
             columns = buckets * variant.constants["tile_columns"] // self._merged
-            own: dict[str, Argument] = {"inputs": inputs.by_form[variant.kernel.input], "places": work}
-            arguments = {**own, **segment.arguments, "columns": columns, **common}
+            arguments = {"places": work, "columns": columns, **arguments}
             # For reports, as if all experts were equally likely.
-            read = int(segment.buffer.size * (1 - (1 - 1 / op.experts) ** lists.picks))
-            flops = 2 * segment.rows * op.k * lists.picks * len(segment.experts) // op.experts
+            experts = self.matrices.experts
+            read = int(segment.buffer.size * (1 - (1 - 1 / experts) ** lists.picks))
+            flops = 2 * segment.rows * self.matrices.depth * lists.picks * len(segment.experts) // experts
             groups = matmul_groups(variant, segment.rows, columns, 1)
             launches.append(Launch(variant, groups, arguments, self._label, True, read, flops, check_expert_matmul))
         launches[-1].overlaps = False
         return launches
 
+    def bound(self, segment: ExpertSegment, inputs: Inputs, epilogue: Epilogue) -> tuple[Variant, dict[str, Argument]]:
+        """A segment's kernel, and the arguments that do not depend on its columns."""
+        op = self._ops[segment.type]
+        implied = {"biased": segment.bias is not None, "ends_norm": inputs.squares is not None}
+        variant = self._planner.variant(op, **tile_layout(op.type, op.k), **implied, **epilogue.constants)
+        arguments: dict[str, Argument] = {"inputs": inputs.by_form[variant.kernel.input], "splits": 1}
+        return variant, {**arguments, **segment.arguments, **epilogue.arguments, **inputs.norm_arguments(op.k)}
+
 
 class MergedProduct(Product):
-    """The down matrices of all of a token's picks as one matmul, which adds to the stream as a dense one does."""
+    """The down matrices of all of a token's picks as one matmul, which adds to the stream as a dense one does.
 
-    def __init__(self, product: ExpertProduct, lists: WorkLists) -> None:
-        self._product, self._lists, self.fuses, self.defers_norm = product, lists, True, True
+    If the lists have a slot for a shared expert, `results` must already hold its result there.
+    """
+
+    def __init__(self, product: ExpertProduct, lists: WorkLists, results: Buffer | None) -> None:
+        self._product, self._lists, self._results, self.fuses, self.defers_norm = product, lists, results, True, True
 
     def fused(self, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
-        constants = {**epilogue.constants, "picks_per_input": 1, "merged": True, "used": self._lists.slots}
-        arguments = {**epilogue.arguments, "rotations": self._lists.weights}
-        return self._product.fused(self._lists, inputs, Epilogue(constants, arguments))
+        lists = self._lists
+        merging = {"picks_per_input": 1, "merged": True, "used": lists.used, "shared": lists.slots > lists.used}
+        arguments = {**epilogue.arguments, "rotations": lists.weights, "values": self._results}
+        return self._product.fused(lists, inputs, Epilogue({**epilogue.constants, **merging}, arguments))
+
+
+class HeadProduct(Product):
+    """A matrix for each head, planned like experts that every token picks. Heads' inputs lie `stride` apart."""
+
+    def __init__(self, planner: Planner, matrices: ExpertMatrices, columns: int, label: str, stride: int) -> None:
+        heads = matrices.experts
+        self._product = ExpertProduct(planner, matrices, busy_columns(columns, heads, heads), "store", label)
+        self._constants = {"heads": heads, "head_steps": stride // STEP_COLUMNS}
+        self.rows, self.columns, self.label = heads * matrices.rows, columns, label
+        self.forms, self.all_matvec = self._product.forms, self._product.all_matvec
+        self.fuses, self.defers_norm = True, False
+
+    def fused(self, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
+        matrices, launches = self._product.matrices, []
+        spacing = cast(int, epilogue.arguments["output_width"]) // matrices.experts
+        sizes = {"columns": self.columns, "split_stride": spacing}
+        epilogue = Epilogue({**epilogue.constants, **self._constants}, {**epilogue.arguments, **sizes})
+        for segment in matrices.segments:
+            variant, arguments = self._product.bound(segment, inputs, epilogue)
+            groups = matmul_groups(variant, segment.rows, self.columns, len(segment.experts))
+            read, flops = segment.buffer.size, 2 * len(segment.experts) * segment.rows * matrices.depth * self.columns
+            launches.append(Launch(variant, groups, arguments, self.label, True, read, flops, check_head_matmul))
+        launches[-1].overlaps = False
+        return launches

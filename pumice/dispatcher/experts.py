@@ -10,7 +10,7 @@ from typing import Any
 from pumice.dispatcher.expert_matrices import ExpertMatrices
 from pumice.dispatcher.expert_product import ExpertProduct, MergedProduct, WorkLists, busy_columns
 from pumice.dispatcher.launch import Launch
-from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS, Epilogue, Inputs, Needs, Product
+from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS, Epilogue, Inputs, Needs, Product, epilogue_forms
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.ops import Ops, Parts, Source, Stream
 from pumice.gpu.commands import Argument
@@ -55,6 +55,7 @@ class Mixture:
         readers: list[Product | ExpertProduct] = [self._gate_up] if router_source else [self._gate_up, logits]
         self._shared_down = None
         if experts.shared:
+            assert not router_source
             readers.append(Product(planner, experts.shared[0], ops.columns, _epilogue(experts.shared[0]), ""))
             self._shared_down = Product(planner, experts.shared[1], ops.columns, "store", "ffn_down_shexp")
         slots = used + (self._shared_down.splits if self._shared_down else 0)
@@ -68,28 +69,36 @@ class Mixture:
             self._ranking = self._route(logits, self._inputs, self._gate_up.lone_picks)
 
     def add_to(self, x: Stream) -> None:
-        ops, down = self._ops, self._experts.down
-        if self._columns == 1 and not self._shared_down and len(down.segments) == 1:
-            merged = ExpertProduct(ops.planner, down, 1, "residual", "ffn_down_exps", self._lists.slots, ops.columns)
+        ops, down, lists = self._ops, self._experts.down, self._lists
+        if self._columns == 1 and lists.slots <= lists.used + 1 and len(down.segments) == 1:
+            merged = ExpertProduct(ops.planner, down, 1, "residual", "ffn_down_exps", lists.used, ops.columns)
             if merged.lone_picks and merged.defers_norm:
-                return ops.add_product(x, MergedProduct(merged, self._lists), self._hidden()(merged))
+                results = self._results() if self._shared_down else None
+                return ops.add_product(x, MergedProduct(merged, lists, results), self._hidden()(merged))
         ops.add_parts(x, self.parts())
 
     def parts(self) -> Parts:
+        ops, matrices, lists, results = self._ops, self._experts.down, self._lists, self._results()
+        down = ExpertProduct(ops.planner, matrices, self._columns, "store", "ffn_down_exps")
+        hidden, store = self._hidden()(down), Epilogue.storing(results, matrices.rows)
+        launches = down.fused(lists, hidden, Epilogue({**store.constants, "picks_per_input": 1}, store.arguments))
+        ops.launches += launches
+        return Parts(results, lists.slots, lists.weights)
+
+    def _results(self) -> Buffer:
+        return self._ops.scratch.get(
+            "expert results", 4 * self._ops.columns * self._lists.slots * self._experts.down.rows
+        )
+
+    def _run_shared(self, inputs: Inputs) -> None:
+        """It needs no routing, so it runs beside the router and the choice, which leave most cores idle."""
         ops, experts, lists, width = self._ops, self._experts, self._lists, self._experts.down.rows
-        down = ExpertProduct(ops.planner, experts.down, self._columns, "store", "ffn_down_exps")
-        hidden, results = self._hidden()(down), ops.scratch.get("expert results", 4 * ops.columns * lists.slots * width)
-        beside = []
         if experts.shared and self._shared_down:
             ops.launches[-1].overlaps = True
-            inputs = ops.gated(experts.shared[0], lambda _: self._inputs, experts.activation)(self._shared_down)
-            shares = results.part(4 * experts.router.used * width)
-            beside = self._shared_down.unfused(inputs, shares, lists.slots * width, width)
-        constants = {"epilogue": EPILOGUES.index("store"), "picks_per_input": 1}
-        launches = down.launches(lists, hidden, constants, results, width)
-        launches[-1].overlaps = bool(beside)
-        ops.launches += launches + beside
-        return Parts(results, lists.slots, lists.weights)
+            hidden = ops.gated(experts.shared[0], lambda _: inputs, experts.activation)(self._shared_down)
+            shares = self._results().part(4 * lists.used * width)
+            ops.launches += self._shared_down.unfused(hidden, shares, lists.slots * width, width)
+            ops.launches[-1].overlaps = True
 
     def _route(self, product: Product, inputs: Inputs, may_overlap: bool) -> Epilogue:
         """Fills the work list. Returns what lets the gates choose for themselves, if they are not to wait for it."""
@@ -114,6 +123,7 @@ class Mixture:
         overlaps = may_overlap and variant.plan.fuse and product.splits == 1 and by_logits_alone
         store = Epilogue.storing(logits, router.matrix.rows)
         ops.launches += product.fused(inputs, store) if product.fuses else product.unfused(inputs, logits)
+        self._run_shared(inputs)
         ops.launches.append(Launch(variant, (ops.columns,), arguments, "route", overlaps))
         if not overlaps:
             return Epilogue()
@@ -141,8 +151,7 @@ class Mixture:
             groups = (ceil_div(rows // 4, variant.constants["workgroup"]), picks.columns)
             ops.launches.append(Launch(variant, groups, {"inputs": sums, "outputs": outputs, **sizes}, "finish"))
 
-        forms = FORMS if not fuses else FORMS[:3] if product.all_matvec else FORMS[:2]
-        return picks.source("expert hidden", rows // 2, forms, write)
+        return picks.source("expert hidden", rows // 2, epilogue_forms(product.all_matvec) if fuses else FORMS, write)
 
     def _multiply(self, constants: dict[str, Any], outputs: Buffer, width: int) -> None:
         constants = {**constants, **self._ranking.constants, "picks_per_input": self._lists.slots}

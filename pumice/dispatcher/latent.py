@@ -7,85 +7,98 @@ from dataclasses import dataclass
 
 from pumice.dispatcher.attention import Cache, Heads
 from pumice.dispatcher.expert_matrices import ExpertMatrices
-from pumice.dispatcher.expert_product import ExpertProduct, busy_columns
+from pumice.dispatcher.expert_product import HeadProduct
 from pumice.dispatcher.launch import Launch
-from pumice.dispatcher.matmul import EPILOGUES, FORMS, Inputs, Needs, Product
+from pumice.dispatcher.matmul import EPILOGUES, FORMS, Consumer, Epilogue, Inputs, Needs, Product
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.ops import Norm, Ops, Source, Stream
 from pumice.gpu.commands import Argument
 from pumice.gpu.memory import Buffer
-from pumice.kernels.kernel import round_up
+from pumice.kernels.formats import TILE_ROWS
 
 MOST_ROWS = 100_000  # tokens times heads in a step, so that attention's work list fits its room
 
 
-@dataclass
-class _ByHead:
-    """The work list that glsl/head_columns.comp writes: each head's tokens, padded to whole buckets."""
+@dataclass(frozen=True)
+class Projection:
+    """A matmul as the source of the next one. Where it can, its epilogue writes that one's input too."""
 
     ops: Ops
-    heads: int
-    picks: int
-    work: Buffer | None = None
-    padded_tokens: int = 0
+    product: Product
+    inputs: Inputs
+    norm: Norm | None = None  # of the results
 
-    def of(self, columns: int) -> tuple[Buffer, int]:
-        self.padded_tokens = round_up(self.ops.columns, columns)
-        self.work = self.ops.scratch.get("columns by head", 4 * self.heads * self.padded_tokens)
-        return self.work, self.heads * self.padded_tokens // columns
+    def then(self, matrix: Matrix, label: str) -> "Projection":
+        product = Product(self.ops.planner, matrix, self.ops.columns, "store", label)
+        return Projection(self.ops, product, self(product))
 
+    @property
+    def results(self) -> Stream:
+        rows = self.product.rows
+        return Stream(self.ops.scratch.get(self.product.label, 4 * self.ops.columns * rows), rows)
 
-def project_both(ops: Ops, matrices: tuple[Matrix, Matrix], source: Source) -> list[Stream]:
-    """Two matmuls of one source, side by side, into fp32."""
-    products = [Product(ops.planner, matrix, ops.columns, "store", "") for matrix in matrices]
-    inputs = source(Needs(products))
-    first = ops.projected(matrices[0], lambda _: inputs, "attn_q")
-    ops.launches[-1].overlaps = products[0].fuses  # otherwise the two would use the same shares
-    return [first, ops.projected(matrices[1], lambda _: inputs, "attn_kv_a")]
-
-
-def project_each_head(ops: Ops, matrices: ExpertMatrices, x: Stream, label: str) -> Stream:
-    """Multiplies the start of each head of `x` by that head's matrix."""
-    heads, depth = matrices.experts, matrices.depth
-    product = ExpertProduct(ops.planner, matrices, busy_columns(ops.columns, heads, heads), "store", label)
-    (form,), lists = product.forms, _ByHead(ops, heads, ops.columns * heads)
-    columns = Ops(ops.planner, ops.scratch, lists.picks).activations("head columns", form, depth)
-    outputs = ops.scratch.get(label, 4 * lists.picks * matrices.rows)
-    constants = {"epilogue": EPILOGUES.index("store"), "picks_per_input": 1}
-    launches = product.launches(lists, Inputs({form: columns}), constants, outputs, matrices.rows)
-    variant = ops.planner.row_variant("head_columns", ops.columns, depth, output_form=FORMS.index(form))
-    sizes = {"tokens": ops.columns, "stride": x.depth // heads, "width": depth}
-    arguments: dict[str, Argument] = {"source": x.buffer, "outputs": columns, "work": lists.work, **sizes}
-    ops.launches += [Launch(variant, (heads, lists.padded_tokens), arguments, "head_columns"), *launches]
-    return Stream(outputs, heads * matrices.rows)
+    def __call__(self, consumer: Consumer) -> Inputs:
+        ops, product, results, norm, form = self.ops, self.product, self.results, self.norm, consumer.forms[0]
+        worthwhile = product.defers_norm and consumer.defers_norm if norm else form != "f32"
+        if not (worthwhile and product.fuses and consumer.forms == [form] and form in product.output_forms):
+            ops.multiply(product, self.inputs, Epilogue.storing(results.buffer, results.depth), product.fuses)
+            return (ops.copied(results, norm) if norm else ops.floats(results.buffer, results.depth))(consumer)
+        outputs, squares = ops.activations(product.label, form, results.depth), None
+        constants = {"epilogue": EPILOGUES.index("projected"), "output_form": FORMS.index(form)}
+        arguments: dict[str, Argument] = {"residual": results.buffer, "outputs": outputs, "output_width": results.depth}
+        if norm:
+            squares = ops.scratch.get(f"{product.label} squares", 4 * ops.columns * results.depth // TILE_ROWS)
+            constants["starts_norm"] = True
+            arguments |= {"norm_weights": norm.weights, "squares": squares}
+        ops.launches += product.fused(self.inputs, Epilogue(constants, arguments))
+        return Inputs({form: outputs}, squares, norm.epsilon if norm else 0.0)
 
 
-def stage_latents(
+def project_both(
+    ops: Ops, matrices: tuple[Matrix, Matrix], source: Source, query_norm: Norm | None
+) -> tuple[Projection, Stream]:
+    """The queries or their latent, and beside them the keys' latent."""
+    queries, latents = (Product(ops.planner, matrix, ops.columns, "store", "attn_q") for matrix in matrices)
+    inputs = source(Needs([queries, latents]))
+    projected = ops.projected(latents.matrix, lambda _: inputs, "attn_kv_a")
+    ops.launches[-1].overlaps = latents.fuses  # otherwise the two would use the same shares
+    return Projection(ops, queries, inputs, query_norm), projected
+
+
+def absorb_keys(
     ops: Ops,
     heads: Heads,
     cache: Cache,
-    absorbed: Stream,
-    projected: Stream,
+    keys: ExpertMatrices,
+    projection: Projection,
     latents: Stream,
     norm: Norm,
     rotations: Buffer,
     places: Buffer,
 ) -> Buffer:
-    """Caches the step's latents and returns its queries."""
-    queries = ops.scratch.get("queries", ops.columns * heads.queries * heads.size * 2)
+    """Caches the step's latents and returns its queries: each head's product with its `keys`, then its turned part."""
+    query_size, width = projection.product.rows // heads.queries, heads.queries * heads.size
+    product = HeadProduct(ops.planner, keys, ops.columns, "attn_k_b", query_size)
+    inputs, queries = projection(product), ops.scratch.get("queries", 2 * ops.columns * width)
     variant = ops.planner.row_variant("latent_stage", ops.columns, heads.size, **cache.constants(heads))
     arguments: dict[str, Argument] = {
-        "absorbed": absorbed.buffer,
-        "projected": projected.buffer,
+        "projected": projection.results.buffer,
         "latents": latents.buffer,
         "norm_weights": norm.weights,
         "rotations": rotations,
         "places": places,
         "queries": queries,
         "keys": cache.keys,
-        "rank": absorbed.depth // heads.queries,
-        "query_size": projected.depth // heads.queries,
+        "rank": keys.rows,
+        "query_size": query_size,
         "epsilon": norm.epsilon,
     }
-    ops.launches.append(Launch(variant, (heads.queries + 1, ops.columns), arguments, "latent_stage"))
+    ops.launches.append(Launch(variant, (ops.columns,), arguments, "latent_stage", overlaps=True))
+    halves = Epilogue({"epilogue": EPILOGUES.index("halves")}, {"outputs": queries, "output_width": width})
+    ops.launches += product.fused(inputs, halves)
     return queries
+
+
+def expand_values(ops: Ops, heads: Heads, values: ExpertMatrices, attended: Source) -> Source:
+    product = HeadProduct(ops.planner, values, ops.columns, "attn_v_b", heads.size)
+    return Projection(ops, product, attended(product))

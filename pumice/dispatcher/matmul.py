@@ -14,7 +14,7 @@ from pumice.kernels.ops import MatMul
 
 # In the order of their numbers in the GLSL.
 FORMS = ("f32", "f16", "q8", "q8_32")
-EPILOGUES = ("store", "residual", "gated", "rope")
+EPILOGUES = ("store", "residual", "gated", "rope", "projected", "halves")
 ACTIVATIONS = ("silu", "gelu", "clamped")
 
 FORM_BYTES = {"f32": 4, "f16": 2, "q8": 1.5, "q8_32": 1.5}
@@ -30,11 +30,16 @@ def is_matvec(kernel: Kernel) -> bool:
     return kernel.name.startswith("matvec")
 
 
+def epilogue_forms(all_matvec: bool) -> Sequence[str]:
+    """Those in which a matmul can write the next one's input."""
+    return FORMS[:3] if all_matvec else FORMS[:2]
+
+
 def matmul_groups(variant: Variant, rows: int, columns: int, splits: int) -> tuple[int, int, int]:
     down, across = ceil_div(rows, variant.constants["tile_rows"]), ceil_div(columns, variant.constants["tile_columns"])
     # Neighbouring workgroups of a wide matmul share their weights, which then come from memory once.
     lone_picks = variant.constants.get("picks_per_input") and variant.constants["tile_columns"] == 1
-    return (down, across, 1) if is_matvec(variant.kernel) and not lone_picks else (across, down, splits)
+    return (down, across, splits) if is_matvec(variant.kernel) and not lone_picks else (across, down, splits)
 
 
 @dataclass(frozen=True)
@@ -82,7 +87,7 @@ class Product:
     """A matmul whose kernels have been chosen. Its properties say what the ops around it can ask of it."""
 
     def __init__(self, planner: Planner, matrix: Matrix, columns: int, epilogue: str, label: str) -> None:
-        self._planner, self.matrix, self.columns, self._label = planner, matrix, columns, label
+        self._planner, self.matrix, self.rows, self.columns, self.label = planner, matrix, matrix.rows, columns, label
         # Segments run side by side, so each is planned as a part of the whole.
         types = [segment.type for segment in matrix.segments]
         mixed = len(set(types)) > 1
@@ -95,6 +100,10 @@ class Product:
         if not any(is_matvec(plan.kernel) for plan in plans):
             self.splits = plans[0].dispatches[0].constants.get("split_k", 1)
         self.fuses = self.splits == 1 and all(plan.fuse for plan in plans)
+
+    @property
+    def output_forms(self) -> Sequence[str]:
+        return epilogue_forms(self.all_matvec)
 
     @property
     def share_floats(self) -> int:
@@ -141,7 +150,7 @@ class Product:
                 }
                 groups = matmul_groups(variant, segment.rows, dispatch.columns, self.splits)
                 flops = 2 * segment.rows * dispatch.columns * depth
-                launches.append(Launch(variant, groups, common | own, self._label, True, segment.buffer.size, flops))
+                launches.append(Launch(variant, groups, common | own, self.label, True, segment.buffer.size, flops))
                 first_column += dispatch.columns
         launches[-1].overlaps = False
         return launches

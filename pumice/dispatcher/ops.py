@@ -144,8 +144,7 @@ class Ops:
             epilogue = Epilogue(constants, {"outputs": outputs, "output_width": width})
             self.multiply(product, inputs, epilogue, fuses, stacked=not matrix.interleaved)
 
-        forms = FORMS if not fuses else FORMS[:3] if product.all_matvec else FORMS[:2]
-        return self.source("hidden", width, forms, write)
+        return self.source("hidden", width, product.output_forms if fuses else FORMS, write)
 
     def projected(self, matrix: Matrix, source: Source, label: str) -> Stream:
         """`project`, into a buffer that only matmuls of this label write."""

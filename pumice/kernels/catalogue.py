@@ -45,9 +45,6 @@ ROW_KERNELS = (
     _row_kernel("route", 128),
     _row_kernel("bucket", 256),
     Kernel("layer_input", "layer_input", "fp32", "layer_input.comp", fit=_fit_head_stage),
-    Kernel(
-        "head_columns", "head_columns", "fp32", "head_columns.comp", defaults={"workgroup": 32}, fit=_fit_head_stage
-    ),
     Kernel("latent_stage", "latent_stage", "fp32", "latent_stage.comp", fit=_fit_head_stage),
     Kernel("head_stage", "head_stage", "fp32", "head_stage.comp", fit=_fit_head_stage),
     Kernel("probe_fragments", "probe_fragments", "coopmat1", "probe_fragments.comp", needs=("fp16", "matrix_shapes")),

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pumice.dispatcher.attention import Heads, attend_in_floats
+from pumice.dispatcher.attention import Heads, attend
 from pumice.dispatcher.expert_matrices import ExpertMatrices, ExpertRows, stack_experts
-from pumice.dispatcher.latent import MOST_ROWS, project_both, project_each_head, stage_latents
+from pumice.dispatcher.latent import MOST_ROWS, absorb_keys, expand_values, project_both
 from pumice.dispatcher.matrices import Matrix, Rows, row_bytes
 from pumice.dispatcher.ops import Norm, Stream
 from pumice.kernels.formats import STEP_COLUMNS
@@ -43,17 +43,15 @@ class LatentAttention:
 
     def __call__(self, step: Step, x: Stream) -> None:
         ops, heads, cache, rotations = step.ops, self.heads, step.caches[self.cache], step.rotations[self.rope]
-        projected, latents = project_both(ops, self.inputs, ops.norm(x, self.norm))
-        if self.query_expansion:
-            norm, matrix = self.query_expansion
-            projected = ops.projected(matrix, ops.copied(projected, norm), "attn_q_b")
-        absorbed = project_each_head(ops, self.keys, projected, "attn_k_b")
-        queries = stage_latents(
-            ops, heads, cache, absorbed, projected, latents, self.latent_norm, rotations, step.places
+        query_norm, expansion = self.query_expansion or (None, None)
+        projection, latents = project_both(ops, self.inputs, ops.norm(x, self.norm), query_norm)
+        if expansion:
+            projection = projection.then(expansion, "attn_q_b")
+        queries = absorb_keys(
+            ops, heads, cache, self.keys, projection, latents, self.latent_norm, rotations, step.places
         )
-        attended = attend_in_floats(ops, queries, heads, cache, step.work[heads], step.pages)
-        values = project_each_head(ops, self.values, attended, "attn_v_b")
-        ops.add(x, self.output, ops.floats(values.buffer, values.depth), "attn_output")
+        attended = attend(ops, queries, heads, cache, step.work[heads], step.pages, sinks=None)
+        ops.add(x, self.output, expand_values(ops, heads, self.values, attended), "attn_output")
 
 
 def load_latent_sizes(reader: Reader) -> LatentSizes:

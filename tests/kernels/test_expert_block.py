@@ -101,13 +101,18 @@ def test_with_a_shared_expert(using, kernel, count, allowed):
     assert excess(found, expected_addition(source, x), allowed) <= 1
 
 
-@pytest.mark.parametrize("biased", [False, True])
+@pytest.mark.parametrize(("biased", "shared"), [(False, False), (True, False), (False, True)])
 @pytest.mark.parametrize(("kernel", "allowed"), [("matvec_float", 1e-4), ("matvec_fragments", 4e-3)])
-def test_one_token_waits_three_times(using, kernel, allowed, biased):
-    source, x = checkpoint(biased=biased), tokens(1)
+def test_one_token_waits_three_times(using, kernel, allowed, biased, shared):
+    source, x = checkpoint(biased=biased, shared=shared), tokens(1)
     found, launches = run(using(kernel, workgroup=64), source, x)
     waits = [launch.label for launch in launches if not launch.overlaps]
-    assert waits[-4:] == ["attn_output", "ffn_gate_inp", "ffn_gate_up_exps", "ffn_down_exps"]
+    assert waits[-4:] == [
+        "attn_output",
+        "ffn_gate_up" if shared else "ffn_gate_inp",
+        "ffn_gate_up_exps",
+        "ffn_down_exps",
+    ]
     assert excess(found, expected_addition(source, x), allowed) <= 1
 
 

@@ -9,6 +9,7 @@ from test_tiled_matmuls import SMALL as TILED
 
 from pumice.dispatcher.checks import CHECKS
 from pumice.dispatcher.checks.experts import check_expert_matmul, work_list
+from pumice.dispatcher.checks.latent import check_head_matmul
 from pumice.dispatcher.expert_product import busy_columns
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS
@@ -49,7 +50,17 @@ def test_lone_picks_choose_and_merge_by_themselves(using, kernel):
     gate_up, down = (ExpertMatMul("q8_0", 512, 1, 192, *rest) for rest in (("gated", 200), ("residual", 200, 3)))
     assert error(dispatcher, kernel, gate_up, picks_per_input=4, used=3, ranked_experts=200, activation=0, **form) <= 1
     assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, starts_norm=True, **form) <= 1
-    assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, biased=True, **form) <= 1
+    assert error(dispatcher, kernel, down, picks_per_input=1, used=3, merged=True, biased=True, shared=True) <= 1
+
+
+@pytest.mark.parametrize("kernel", SMALL)
+@pytest.mark.parametrize(("epilogue", "form"), [("store", "f32"), ("halves", "f32"), ("projected", "f16")])
+def test_a_matrix_for_each_head(using, kernel, epilogue, form):
+    dispatcher, op = using(kernel, **SMALL[kernel]), ExpertMatMul("q8_0", 512, 16, 128, "store", 4)
+    kind = {"epilogue": EPILOGUES.index(epilogue), "output_form": FORMS.index(form), "biased": False}
+    variant = dispatcher.planner.variant(op, **tile_layout(op.type, op.k), **kind, heads=4, head_steps=3)
+    assert variant.kernel.name == kernel
+    assert check_head_matmul(dispatcher, Launch(variant, (), {})) <= 1
 
 
 def test_a_gate_that_is_left_unfused(using):

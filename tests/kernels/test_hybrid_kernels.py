@@ -16,10 +16,9 @@ def test_delta_rule(using, n, size, tokens, form):
     assert error(using("delta_rule", tokens=tokens), "delta_rule", n, size, output_form=FORMS.index(form)) <= 1
 
 
-@pytest.mark.parametrize("name", ["output_gate", "head_columns"])
 @pytest.mark.parametrize("form", ["f16", "q8"])
-def test_producers_of_matmul_inputs(using, name, form):
-    assert error(using(name), name, 3, 192, output_form=FORMS.index(form)) <= 1
+def test_output_gate(using, form):
+    assert error(using("output_gate"), "output_gate", 3, 192, output_form=FORMS.index(form)) <= 1
 
 
 @pytest.mark.parametrize(("size", "bits"), [(576, 4), (192, 8)])

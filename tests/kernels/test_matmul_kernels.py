@@ -58,6 +58,8 @@ def test_deferred_norm(using, kernel, form):
     dispatcher, output = using(kernel, **SMALL[kernel]), {"output_form": FORMS.index(form)}
     assert error(dispatcher, kernel, MatMul("q8_0", 64, 1, 576, "residual"), starts_norm=True, **output) <= 1
     assert error(dispatcher, kernel, MatMul("q8_0", 64, 1, 576, "gated"), ends_norm=True, activation=1, **output) <= 1
+    both = {"epilogue": EPILOGUES.index("projected"), "starts_norm": True, "ends_norm": True}
+    assert error(dispatcher, kernel, MatMul("q8_0", 64, 1, 576), **both, **output) <= 1
 
 
 @pytest.mark.parametrize(

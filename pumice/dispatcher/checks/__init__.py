@@ -12,7 +12,7 @@ from pumice.dispatcher.checks.copy import check_copy
 from pumice.dispatcher.checks.elementwise import check_layer_input, check_output_gate, check_soft_cap
 from pumice.dispatcher.checks.experts import check_bucket, check_route
 from pumice.dispatcher.checks.fragments import fragment_order_holds
-from pumice.dispatcher.checks.latent import check_head_columns, check_latent_stage
+from pumice.dispatcher.checks.latent import check_latent_stage
 from pumice.dispatcher.checks.matmul import check_embed, check_finish, check_matmul, check_norm
 from pumice.dispatcher.checks.recurrence import check_delta_rule
 from pumice.dispatcher.checks.sampling import check_edit, check_pick, check_scan
@@ -34,7 +34,6 @@ CHECKS: dict[str, Callable[[Any, Launch], float]] = {
     "bucket": check_bucket,
     "output_gate": check_output_gate,
     "delta_rule": check_delta_rule,
-    "head_columns": check_head_columns,
     "latent_stage": check_latent_stage,
     "copy": check_copy,
     "sample_scan": check_scan,

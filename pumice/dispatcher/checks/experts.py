@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from pumice.dispatcher.checks.matmul import EPSILON, EpilogueTrial, as_inputs
-from pumice.dispatcher.checks.trial import FORM_ERROR, FP16, FP32, Trial, excess
+from pumice.dispatcher.checks.matmul import EPSILON, EpilogueTrial, allowed_error, as_inputs
+from pumice.dispatcher.checks.trial import FORM_ERROR, FP32, Trial, excess
 from pumice.dispatcher.expert_matrices import ExpertSegment
 from pumice.dispatcher.launch import Launch
 from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, input_bytes, matmul_groups
@@ -140,11 +140,12 @@ def check_expert_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
                 segment = ExpertSegment(op.type, 0, rows, range(first, first + 3), matrix.segments[0].buffer, biases)
                 trial.run(groups, {**arguments, **extra, **segment.arguments})
 
-        allowed = FP32 if variant.kernel.family in ("fp32", "int_dot") else FP16
+        allowed = allowed_error(variant.kernel)
         if constants.get("merged"):
-            epilogue, shares = EpilogueTrial(trial, rows, 3), trial.rng.random((len(experts), 1))
-            run({**epilogue.arguments, "rotations": trial.put(shares)})
-            return epilogue.error((expected * shares).reshape(3, -1, rows).sum(1), 0, allowed)
+            results = np.hstack([expected.reshape(3, -1, rows), trial.random(3, int(constants.get("shared", 0)), rows)])
+            epilogue, shares = EpilogueTrial(trial, rows, 3), trial.rng.random((3, results.shape[1], 1))
+            run({**epilogue.arguments, "rotations": trial.put(shares), "values": trial.put(results)})
+            return epilogue.error((results * shares).sum(1), 0, allowed)
         if EPILOGUES[constants["epilogue"]] == "gated":
             expected, allowed = reference.gate_tiles(expected, ACTIVATIONS[constants["activation"]]), 2 * allowed
         outputs = trial.outputs(*expected.shape)

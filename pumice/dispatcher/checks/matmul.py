@@ -11,7 +11,7 @@ from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, input_bytes, is_mat
 from pumice.gpu.commands import Argument
 from pumice.kernels import reference
 from pumice.kernels.formats import STEP_COLUMNS, TILE_ROWS
-from pumice.kernels.kernel import ceil_div, round_up
+from pumice.kernels.kernel import Kernel, ceil_div, round_up
 from pumice.kernels.ops import MatMul, RowOp
 from pumice.kernels.reference import Array
 
@@ -38,7 +38,7 @@ class EpilogueTrial:
             self.arguments |= {**self._heads.arguments, "outputs": self._heads.queries}
         else:
             self.arguments["outputs"] = trial.outputs(columns, self._width)
-        if self.kind == "residual":
+        if self.kind in ("residual", "projected"):
             self.arguments |= {"residual": trial.put(self._residual), "norm_weights": trial.put(self._norm_weights)}
         if constants.get("starts_norm"):
             self.arguments["squares"] = trial.poisoned(columns * self.rows // TILE_ROWS * 4)
@@ -51,8 +51,11 @@ class EpilogueTrial:
         if self.kind == "gated":
             expected = reference.gate_tiles(expected, ACTIVATIONS[trial.constants["activation"]])
             allowed *= 2  # both factors err
-        if self.kind == "residual":
-            expected = expected + self._residual
+        if self.kind == "halves":
+            halves = trial.get(self.arguments["outputs"], np.float16)[: expected.size].reshape(columns, -1)
+            return excess(halves[first_column:], expected[first_column:], allowed + FP16)
+        if self.kind in ("residual", "projected"):
+            expected = expected + self._residual * (self.kind == "residual")
             compared.append((trial.get(self.arguments["residual"]), expected, allowed))
         if trial.constants.get("starts_norm"):
             squares = np.square(expected).reshape(columns, -1, TILE_ROWS).sum(-1)
@@ -107,13 +110,17 @@ def check_matmul(dispatcher: "Dispatcher", launch: Launch) -> float:
                 trial.run(matmul_groups(variant, segment.rows, columns, splits), arguments | own)
 
         run(splits=1)
-        allowed = FP32 if variant.kernel.family in ("fp32", "int_dot") else FP16
+        allowed = allowed_error(variant.kernel)
         error = epilogue.error(sums, first_column, allowed)
         if epilogue.kind == "store" and not matvec and not constants["biased"]:
             arguments |= {"outputs": trial.poisoned(3 * sums.size * 4), "split_stride": sums.size}
             run(splits=3)
             error = max(error, excess(trial.get(arguments["outputs"]).reshape(3, total, -1).sum(0), sums, allowed))
         return error
+
+
+def allowed_error(kernel: Kernel) -> float:
+    return FP32 if kernel.family in ("fp32", "int_dot") else FP16
 
 
 def as_inputs(columns: Array, weights: Array, form: str) -> tuple[Array, Array]:

@@ -41,8 +41,8 @@ uint staged_column(uint round) { return (round * WORKGROUP + THREAD) / 32 * 8 + 
 
 void load_inputs(uint step, uint slice) {
     UNROLL(i, THREAD_CHUNKS) if (has_task(i, INPUT_CHUNKS)) {
-            next_inputs[i] = inputs.at[half_chunk_index(STEPS, input_column(staged_column(i)), 0) + step * 64 +
-                                       slice * 32 + THREAD % 4];
+        next_inputs[i] =
+            inputs.at[half_input_index(input_column(staged_column(i)), 0) + step * 64 + slice * 32 + THREAD % 4];
     }
 }
 

@@ -23,7 +23,7 @@ void multiply_cells(uint step, uint group) {
     UNROLL(column, TILE_COLUMNS) {
         vec4 products = vec4(0);  // of each row
         UNROLL(quad, 4) {
-            const vec4 x = ReadQuads(inputs).at[(input_column(column) * STEPS + step) * 16 + group * 4 + quad];
+            const vec4 x = ReadQuads(inputs).at[float_input_index(input_column(column), step * 64) + group * 4 + quad];
             UNROLL(i, 4) UNROLL(row, OWN_ROWS) products[row] = fma(w[row * 4 + quad][i], x[i], products[row]);
         }
         UNROLL(tile, TILES_PER_OUTPUT) sums[tile * TILE_COLUMNS + column] += tile == 0 ? products.xy : products.zw;

@@ -6,6 +6,7 @@
 #include "weights.glsl"
 #include "half_weights.glsl"
 #include "epilogue.glsl"
+#include "inputs.glsl"
 
 layout(constant_id = 1) const uint TILE_ROWS = 256;
 layout(constant_id = 2) const uint TILE_COLUMNS = 64;
@@ -105,7 +106,7 @@ void main() {
         const uint chunk = min(i * WORKGROUP + THREAD, STAGE_CHUNKS - 1);
         const uint wanted = gl_WorkGroupID.x * TILE_COLUMNS + chunk / (64 * AHEAD) * 8 + chunk / 4 % 8;
         const uint column = source_column(first_column + inner_column(wanted));
-        first_chunks[i] = half_chunk_index(STEPS, column, 0) + chunk % (64 * AHEAD) / 32 * 32 + chunk % 4;
+        first_chunks[i] = half_input_index(column, 0) + chunk % (64 * AHEAD) / 32 * 32 + chunk % 4;
     }
     const uvec2 steps = split_steps(STEPS, AHEAD);
     UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);

@@ -1,4 +1,5 @@
 // The block of results that a workgroup of a wide matmul owns.
+#include "inputs.glsl"
 
 layout(constant_id = 1) const uint TILE_ROWS = 128;
 layout(constant_id = 2) const uint TILE_COLUMNS = 64;

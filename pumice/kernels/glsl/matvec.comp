@@ -26,8 +26,8 @@ void multiply_step(uint slot, uint turn) {
     const float counted = float(counts(turn));  // a branch would keep later loads from starting early
     UNROLL(column, TILE_COLUMNS) {
 #ifdef INT_DOT
-        const ivec4 bytes = ivec4(inputs.at[q8_chunk_index(STEPS, own_column(column), k)]);
-        const vec2 scale_and_sum = ReadPairs(inputs).at[q8_scale_index(STEPS, own_column(column), k)] * counted;
+        const ivec4 bytes = ivec4(inputs.at[q8_input_index(own_column(column), k)]);
+        const vec2 scale_and_sum = ReadPairs(inputs).at[q8_input_scale_index(own_column(column), k)] * counted;
         UNROLL(tile, TILES) {
             const Cell cell = cells[slot * TILES + tile];
             ivec2 dots = ivec2(0);
@@ -37,7 +37,7 @@ void multiply_step(uint slot, uint turn) {
         }
 #else
         UNROLL(quad, 4) {
-            const vec4 x = ReadQuads(inputs).at[own_column(column) * STEPS * 16 + k / 4 + quad] * counted;
+            const vec4 x = ReadQuads(inputs).at[float_input_index(own_column(column), k) + quad] * counted;
             UNROLL(tile, TILES) UNROLL(row, 2) {
                 const vec4 w = float_weights(cells[slot * TILES + tile], lane, row, quad);
                 const uint at = tile * TILE_COLUMNS + column;

@@ -5,6 +5,7 @@ layout(constant_id = 1) const uint TILE_ROWS = 16;
 layout(constant_id = 2) const uint TILE_COLUMNS = 1;
 layout(constant_id = 3) const uint AHEAD = 1;  // steps whose loads are in flight at once
 
+#include "inputs.glsl"
 #include "matvec_experts.glsl"
 
 const uint TILES = TILE_ROWS / 16;
@@ -41,7 +42,7 @@ uint partial_index(uint part, uint column, uint tile, uint pair) {
 
 // Results are numbered by column, then by pair of output rows.
 uint result_tile(uint result) { return result % OUTPUT_PAIRS / 8 * TILES_PER_OUTPUT; }
-uint result_row(uint result) { return first_row + row_tile(result_tile(result)) * 16 + result % 8 * 2; }
+uint result_row(uint result) { return start_row() + row_tile(result_tile(result)) * 16 + result % 8 * 2; }
 
 // Call between issuing the first weight loads and using them: these loads then cost no time.
 Extras begin_epilogue() {
@@ -107,7 +108,6 @@ void end_epilogue(Extras extras) {
         }
         if (STARTS_NORM) store_squares(valid, row, column, pair);
         if (STARTS_NORM) pair *= extras.norm_weights;
-        if (STARTS_NORM || EPILOGUE == GATED)
-            store_pairs_together(valid, outputs, output_width, column, output_row(row), pair);
+        if (MAKES_INPUT) store_pairs_together(valid, outputs, output_width, column, output_row(row), pair);
     }
 }

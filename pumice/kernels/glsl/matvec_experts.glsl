@@ -34,8 +34,8 @@ uint ranked_word(uint column) {
 bool begin_experts() {
     if (RANKED) return take_word(ranked_word(COLUMN_GROUP));
     if (!MERGED) return find_expert(COLUMN_GROUP * TILE_COLUMNS);
-    const uint pick = COLUMN_GROUP * USED + THREAD / 32 / TEAMS;
-    take_word(places.at[pick]);
-    pick_weight = Floats(rotations).at[pick];
+    const uint rank = THREAD / 32 / TEAMS;
+    take_word(places.at[COLUMN_GROUP * USED + rank]);
+    pick_weight = Floats(rotations).at[COLUMN_GROUP * (USED + uint(SHARED)) + rank];
     return true;
 }

@@ -23,7 +23,7 @@ void load_inputs(uint side, uint turn) {
     const uint lane = THREAD % 32, k = own_step(turn) * 64 + lane % 4 * 16 + side * 8;
     UNROLL(octet, OCTETS) {
         const uint column = own_column(octet * 8 + lane / 4);
-        step_inputs[side * OCTETS + octet] = counts(turn) ? inputs.at[half_chunk_index(STEPS, column, k)] : uvec4(0);
+        step_inputs[side * OCTETS + octet] = counts(turn) ? inputs.at[half_input_index(column, k)] : uvec4(0);
     }
 }
 

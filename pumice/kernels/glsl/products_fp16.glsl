@@ -10,7 +10,7 @@ shared float input_scales[TILE_COLUMNS];
 float sum_unit() { return half_weight_unit() * HALF_HEADROOM; }
 
 void load_column(uint slot, uint column, uint k, uint slice) {
-    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[half_chunk_index(STEPS, column, k + slice * 8) + group];
+    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[half_input_index(column, k + slice * 8) + group];
 }
 
 void stage_column(uint slot, uint column) {

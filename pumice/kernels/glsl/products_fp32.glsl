@@ -3,7 +3,7 @@
 float sum_unit() { return 1; }
 
 void load_column(uint slot, uint column, uint k, uint slice) {
-    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[column * STEPS * 16 + k / 4 + group * 4 + slice];
+    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[float_input_index(column, k) + group * 4 + slice];
 }
 
 void stage_column(uint slot, uint column) {

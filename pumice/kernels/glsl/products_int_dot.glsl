@@ -11,8 +11,8 @@ vec4 next_factors[LOADED_COLUMNS * 2];
 float sum_unit() { return 1; }
 
 void load_column(uint slot, uint column, uint k, uint slice) {
-    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[q8_chunk_index(STEPS, column, k) + group];
-    UNROLL(i, 2) next_factors[slot * 2 + i] = ReadQuads(inputs).at[q8_scale_index(STEPS, column, k) / 2 + i];
+    UNROLL(group, 4) next_inputs[slot * 4 + group] = inputs.at[q8_input_index(column, k) + group];
+    UNROLL(i, 2) next_factors[slot * 2 + i] = ReadQuads(inputs).at[q8_input_scale_index(column, k) / 2 + i];
 }
 
 void stage_column(uint slot, uint column) {
