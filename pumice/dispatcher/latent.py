@@ -49,7 +49,7 @@ class Projection:
         if norm:
             squares = ops.scratch.get(f"{product.label} squares", 4 * ops.columns * results.depth // TILE_ROWS)
             constants["starts_norm"] = True
-            arguments |= {"norm_weights": norm.weights, "squares": squares}
+            arguments |= {"norm_weights": norm.weights, "keys": squares}
         ops.launches += product.fused(self.inputs, Epilogue(constants, arguments))
         return Inputs({form: outputs}, squares, norm.epsilon if norm else 0.0)
 

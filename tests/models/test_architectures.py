@@ -181,6 +181,15 @@ def test_sliding_windows_in_a_pool_of_their_own(subject, repeat_device):
         test_speculation(small)
 
 
+@pytest.mark.parametrize("subject", ["deepseek2-glm", "deepseek2-lite", "qwen35moe"], indirect=True)
+def test_the_fusions_that_only_mat_vec_kernels_have(subject, tmp_path):
+    """GPUs decode with those, but lavapipe's own rules never choose them."""
+    rules = tmp_path / "rules.yaml"
+    rules.write_text("version: 1\nrules: [{id: test, when: {n: 1}, use: matvec_float, evidence: {reasoned: test}}]")
+    with open_engine(subject.path, 256, (), None, rule_files=(str(rules),)) as engine:
+        replace(subject, engine=engine).check(ask(text(70, 0), 6))
+
+
 @pytest.mark.skipif(not shutil.which("llama-results"), reason="llama.cpp is not on the PATH")
 def test_llama_cpp_reads_the_file_alike(subject, tmp_path):
     """The engine agrees with transformers, so this shows that it reads GGUF's conventions as llama.cpp does."""

@@ -41,7 +41,8 @@ class EpilogueTrial:
         if self.kind in ("residual", "projected"):
             self.arguments |= {"residual": trial.put(self._residual), "norm_weights": trial.put(self._norm_weights)}
         if constants.get("starts_norm"):
-            self.arguments["squares"] = trial.poisoned(columns * self.rows // TILE_ROWS * 4)
+            self._squares = trial.poisoned(columns * self.rows // TILE_ROWS * 4)
+            self.arguments["keys" if self.kind == "projected" else "squares"] = self._squares
 
     def error(self, sums: Array, first_column: int, allowed: float) -> float:
         trial, columns, expected = self._trial, len(sums), sums + self._bias
@@ -59,7 +60,7 @@ class EpilogueTrial:
             compared.append((trial.get(self.arguments["residual"]), expected, allowed))
         if trial.constants.get("starts_norm"):
             squares = np.square(expected).reshape(columns, -1, TILE_ROWS).sum(-1)
-            compared.append((trial.get(self.arguments["squares"]), squares, 2 * allowed))
+            compared.append((trial.get(self._squares), squares, 2 * allowed))
             expected = expected * self._norm_weights
         if self.kind != "residual" or trial.constants.get("starts_norm"):
             found = trial.activations(self.arguments["outputs"], columns, self._width)

@@ -41,6 +41,9 @@ layout(push_constant) uniform Arguments {
 
 #include "buckets.glsl"
 
+// A projection may end one norm and start another. The arguments are full, so it borrows one that it does not need.
+Floats started_squares() { return EPILOGUE == PROJECTED ? Floats(keys) : squares; }
+
 // What an epilogue reads besides the sums. A short kernel loads it first, since it comes from cold memory.
 struct Extras {
     vec2 bias, up_bias, residual, shared_result, norm_weights, rotation;

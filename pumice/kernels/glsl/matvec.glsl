@@ -86,7 +86,7 @@ void store_squares(bool valid, uint row, uint column, vec2 pair) {
     if (!valid || THREAD % 8 != 0) return;
     float sum = 0;
     UNROLL(i, 8) sum += pair_squares[THREAD + i];
-    squares.at[(column * output_width + row) / 16] = sum;
+    started_squares().at[(column * output_width + row) / 16] = sum;
 }
 
 // Call once partial_sums is written, with what begin_epilogue returned.
