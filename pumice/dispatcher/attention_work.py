@@ -1,6 +1,7 @@
 """Cuts a step's attention into the items that glsl/attention.glsl reads."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from pumice.kernels.kernel import ceil_div, round_up
 from pumice.kernels.ops import PAGE_TOKENS
 
 MAX_SPLITS = 64
+MERGED_SPLITS = 16  # in one trip to memory, as in the shader
 ASSUMED_CORES = 16  # where the driver does not say
 
 
@@ -62,27 +64,30 @@ class WorkPlan:
     block_rows: int
     split_keys: int  # up to so many are never split
     wanted_items: int  # enough to fill the device
+    # What a workgroup gets done in one trip to memory: the keys that it reads, or the rows that it merges.
+    block_keys: int
+    merged_rows: float
 
     @staticmethod
     def of(constants: Mapping[str, Any], cores: int) -> "WorkPlan":
         wanted = (cores or ASSUMED_CORES) * constants["groups_per_core"] // constants["kv_heads"]
         split_keys = round_up(max(1, constants["split_keys"]), PAGE_TOKENS)
-        return WorkPlan(constants["group"], constants["window"], constants["block_rows"], split_keys, wanted)
+        trip = constants["block_keys"], 2 * constants["workgroup"] / constants["head_size"]
+        return WorkPlan(constants["group"], constants["window"], constants["block_rows"], split_keys, wanted, *trip)
 
     def capacity(self, tokens: int, sequences: int) -> int:
         """The most items that so many tokens make."""
         blocks = (tokens * self.group + sequences * (self.block_rows - 1)) // self.block_rows
         return min(blocks, tokens * ceil_div(self.group, self.block_rows)) + self.wanted_items
 
-    def items(self, sequences: Iterable[Queries], always_partial: bool = False) -> list[Item]:
+    def items(self, sequences: Sequence[Queries], always_partial: bool = False) -> list[Item]:
         """Longest first, so that short ones fill the tail."""
-        group, blocks = self.group, []
+        group, item_rows, blocks = self.group, self._item_rows(sequences), []
         for each in sequences:
-            for row in range(0, each.tokens * group, self.block_rows):
-                rows = min(self.block_rows, each.tokens * group - row)
-                end = each.keys or each.position + (row + rows - 1) // group + 1
-                first = max(0, each.position + row // group + 1 - self.window) if self.window else each.prefix_keys
-                blocks.append((end - (first & -PAGE_TOKENS), end, row, rows, each))
+            for row in range(0, each.tokens * group, item_rows):
+                rows = min(item_rows, each.tokens * group - row)
+                seen = self._keys(each, row // group, (row + rows - 1) // group)
+                blocks.append((len(seen), seen.stop, row, rows, each))
         blocks.sort(key=lambda block: -block[0])
         fair_share = ceil_div(sum(block[0] for block in blocks), max(self.wanted_items, 1))
         items, results_at = [], 0
@@ -110,6 +115,33 @@ class WorkPlan:
                 at = first.results_at + (index - run.start) * self.group * first.splits
                 told[index] = told[index]._replace(prefix_keys=keys, prefix_at=at, prefix_splits=first.splits)
         return items, told
+
+    def _keys(self, sequence: Queries, first_token: int, last_token: int) -> range:
+        """Those that these tokens see, from the start of a page."""
+        position = sequence.position + 1
+        first = max(0, position + first_token - self.window) if self.window else sequence.prefix_keys
+        return range(first & -PAGE_TOKENS, sequence.keys or position + last_token)
+
+    def _item_rows(self, sequences: Sequence[Queries]) -> int:
+        """One workgroup merges all of an item's rows. So where lone tokens leave cores idle, fewer can be faster."""
+        few = 0 < 2 * len(sequences) <= self.wanted_items and all(each.tokens == 1 for each in sequences)
+        if not few or self.block_rows <= self.merged_rows:
+            return self.block_rows
+        lengths = [len(self._keys(each, 0, 0)) for each in sequences]
+        choices = {min(ceil_div(self.group, blocks), self.block_rows) for blocks in range(1, self.group + 1)}
+        return min(sorted(choices, reverse=True), key=lambda rows: self._trips(lengths, rows))
+
+    def _trips(self, lengths: Sequence[int], rows: int) -> float:
+        """Of the slowest item, if each has so many rows. Items that do not all run at once are ruled out."""
+        blocks, longest = ceil_div(self.group, rows), max(lengths)
+        if blocks * len(lengths) > self.wanted_items:
+            return math.inf
+        fair_share = ceil_div(blocks * sum(lengths), self.wanted_items)
+        splits = [ceil_div(keys, self._split_length(keys, fair_share)) for keys in lengths]
+        if blocks * sum(splits) > self.wanted_items and rows < self.block_rows:
+            return math.inf
+        merging = math.ceil(rows / self.merged_rows) * ceil_div(max(splits), MERGED_SPLITS) * (max(splits) > 1)
+        return ceil_div(self._split_length(longest, fair_share), self.block_keys) + merging
 
     def _split_length(self, keys: int, fair_share: int) -> int:
         """A merge costs about the same for few splits as for many, so what is cut at all is cut finely."""

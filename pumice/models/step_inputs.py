@@ -36,7 +36,7 @@ def _items(lists: Sequence[WorkList], sequences: list[Queries], prefixes: list[P
             items, sequences = work.plan.prefix_items(sequences, prefixes)
             yield items
         else:
-            yield work.plan.items(each for each in sequences if (each.tokens == 1) == (work.tokens == 1))
+            yield work.plan.items([each for each in sequences if (each.tokens == 1) == (work.tokens == 1)])
 
 
 def _state_words(spans: Sequence[Span]) -> tuple[list[int], list[int]]:

@@ -65,7 +65,7 @@ def test_two_row_tiles_in_a_subgroup(using):
 
 
 @given(
-    spans=st.lists(st.tuples(st.integers(1, 40), st.integers(0, 20000)), min_size=1, max_size=6),
+    spans=st.lists(st.tuples(st.just(1) | st.integers(1, 40), st.integers(0, 20000)), min_size=1, max_size=6),
     plan=st.builds(
         WorkPlan,
         st.integers(1, 9),
@@ -73,6 +73,8 @@ def test_two_row_tiles_in_a_subgroup(using):
         st.sampled_from([1, 4, 64]),
         st.just(64),
         st.integers(0, 300),
+        st.just(32),
+        st.sampled_from([0.5, 1, 4]),
     ),
 )
 def test_work_covers_each_rows_keys_once_within_the_recorded_room(spans, plan):
@@ -94,3 +96,14 @@ def test_work_covers_each_rows_keys_once_within_the_recorded_room(spans, plan):
             runs, own = covered[start * plan.group + row], position + row // plan.group
             assert runs[0][0] <= (max(0, own + 1 - plan.window) if plan.window else 0) and runs[-1][1] > own
             assert [end for _, end in runs[:-1]] == [first for first, _ in runs[1:]]
+
+
+def test_a_lone_token_spreads_its_heads_over_idle_cores():
+    plan = WorkPlan(group=20, window=0, block_rows=16, split_keys=256, wanted_items=132, block_keys=32, merged_rows=1)
+
+    def rows(streams, depth):
+        items = plan.items([Queries(column, 1, depth, range(400), 0) for column in range(streams)])
+        return max(item.rows for item in items)
+
+    assert rows(1, 560) <= 2 < rows(8, 560) < rows(8, 4000) <= rows(100, 4000) == 16
+    assert rows(1, 100) == 16  # nothing is split, so nothing is merged
