@@ -13,6 +13,9 @@ def codebook(type: str) -> NDArray[np.uint32]:
     format, source = FORMATS[type], getattr(quants, "IQ4_NL" if type == "iq4_xs" else type.upper())
     if format.quant_bits == 4:
         levels = (np.array(source.kvalues) + format.zero).astype(np.uint32)
+        if type == "mxfp4":  # its bits lie as tiny_sign_shift and tiny_magnitude_shift say
+            byte = np.arange(256)
+            return np.asarray(levels[byte >> 4 & 8 | byte >> 1 & 7] | levels[byte << 3 & 8 | byte >> 4 & 7] << 8)
         return np.asarray(levels | levels[:, None] << 16).ravel()
     source.init_grid()
     quads = source.grid.reshape(-1, 4)[:, QUAD_ORDER]

@@ -95,7 +95,7 @@ def tile_layout(type: str, depth: int) -> dict[str, int]:
     bytes_per_bit = steps * TILE_ROWS * STEP_COLUMNS // 8
     layout = {"steps": steps, "quant_bits": bits, "scaling": int(format.scaling), "zero": format.zero}
     layout |= {"codebook_words": format.codebook_words, "scale_bits": format.scale_bits, "high_bits": format.high_bits}
-    layout["bfloat"] = type == "bf16"
+    layout |= {"bfloat": type == "bf16", "tiny_floats": type == "mxfp4"}
     layout["crumbs_at"] = (bits & ~3) * bytes_per_bit
     layout["bits_at"] = (bits & ~1) * bytes_per_bit
     layout["scales_at"] = bits * bytes_per_bit

@@ -42,6 +42,10 @@ uvec2 paired_entries(Cell cell, uint row, uint quad) {
 }
 
 uint codebook_quants(Cell cell, uint row, uint quad) {
+    if (TINY_FLOATS) {
+        const uint indices = cell.chunks[0][row * 2 + quad / 2] >> quad % 2 * 8;
+        return codebook[indices & 255] | codebook[indices >> 16 & 255] << 16;
+    }
     if (QUANT_BITS == 4) {
         const uvec2 pairs = paired_entries(cell, row, quad);
         return pairs.x | pairs.y << 8;

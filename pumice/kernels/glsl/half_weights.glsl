@@ -19,10 +19,18 @@ HalfScaling half_scaling(Cell cell, uint lane) {
         const f16vec2 codes = unpackFloat2x16(scale_codes(cell, lane) | 0x64006400);
         scales = (codes - unpackFloat2x16(0x64006400 + SCALE_ZERO * 0x00010001)) * unpackFloat2x16(cell.supers.x);
     }
+    if (TINY_FLOATS) return HalfScaling(scales * f16vec2(1.0 / 512), f16vec2(0));  // to the unit of the others
     const f16vec2 per_bit = PLAIN_NIBBLES ? scales * f16vec2(1, 1.0 / 16) : scales;
     if (!HAS_MINIMUM) return HalfScaling(per_bit, scales * unpackFloat2x16(ZERO * 0x00010001));
     const uint counts = HAS_SUPERS ? minimum_codes(cell, lane) : 0x00010001;
     return HalfScaling(per_bit, unpackFloat2x16(counts) * unpackFloat2x16(cell.supers.y));
+}
+
+// Tiny floats need no codebook here, whose lookups would take longer than reading them. They read as value * 2^-14.
+f16vec2 tiny_pair(uint word, uint quad, uint pair) {
+    const uint magnitudes = moved(word, tiny_magnitude_shift(quad, pair), 9);
+    if (pair == 0) return unpackFloat2x16(magnitudes & 0x8e008e00);
+    return unpackFloat2x16(magnitudes & 0x0e000e00 | moved(word, tiny_sign_shift(quad, pair), 15) & 0x80008000);
 }
 
 // A quad's weights in column order, as two words of two halves.
@@ -34,6 +42,11 @@ uvec2 half_weights(Cell cell, HalfScaling scaling, uint row, uint quad) {
     if (!QUANTISED) {
         const vec4 values = float_weights(cell, 0, row, quad);
         return uvec2(packHalf2x16(values.xy), packHalf2x16(values.zw));
+    }
+    if (TINY_FLOATS) {
+        const f16vec2 scale = f16vec2(scaling.scales[row]);
+        const uint word = cell.chunks[0][row * 2 + quad / 2];
+        return uvec2(packFloat2x16(tiny_pair(word, quad, 0) * scale), packFloat2x16(tiny_pair(word, quad, 1) * scale));
     }
     const uint bytes = quants(cell, row, quad);
     const bool paired = HAS_CODEBOOK ? QUANT_BITS == 4 : false;

@@ -111,7 +111,7 @@ void main() {
     const uvec2 steps = split_steps(STEPS, AHEAD);
     UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
     load_stage(min(steps.x, STEPS - AHEAD));
-    begin_weights(weights);
+    if (!TINY_FLOATS) begin_weights(weights);
     uint stage_at = 0;
     [[dont_unroll]] for (uint step = steps.x; step < steps.y; step += AHEAD) {
         UNROLL(i, THREAD_CHUNKS) if (stages_chunk(i)) staged[stage_at + i * WORKGROUP + THREAD] = next_inputs[i];

@@ -51,7 +51,7 @@ void main() {
     vec2 gains[TILES];
     UNROLL(tile, TILES) gains[tile] = own_gains(tile);
     const Extras extras = begin_epilogue();
-    begin_weights(weights);
+    if (!TINY_FLOATS) begin_weights(weights);
 
     UNROLL(i, TILES * OCTETS) sums[i] = vec4(0);
     [[dont_unroll]] for (uint first = 0; first < LAST_BATCH; first += AHEAD) {

@@ -65,6 +65,15 @@ void write_floats(uint tile, uint step, uint lane) {
     }
 }
 
+uint tiny_floats(uint bytes, uint quad) {
+    uint word = 0;
+    UNROLL(pair, 2) {
+        word |= (bytes >> 8 * pair & 0x00070007) << tiny_magnitude_shift(quad, pair);
+        word |= (bytes >> 8 * pair + 3 & 0x00010001) << tiny_sign_shift(quad, pair);
+    }
+    return word;
+}
+
 void write_quants(uint tile, uint step, uint lane) {
     uvec4 chunks[2] = {uvec4(0), uvec4(0)};
     uvec2 crumbs = uvec2(0);
@@ -77,7 +86,8 @@ void write_quants(uint tile, uint step, uint lane) {
             const uint index = present(tile_row, column) ? block_index(row_start(tile_row), column) : 0;
             const uint signs = bytes << bit_shift(row, quad), octet_index = index << 16 * row + quad / 2 * 8;
             const uint pairs = in_order | in_order >> 4;
-            if (QUANT_BITS == 4) chunks[0][row * 2 + quad / 2] |= (pairs & 255 | pairs >> 8 & 0xff00) << quad % 2 * 16;
+            const uint paired = (pairs & 255 | pairs >> 8 & 0xff00) << quad % 2 * 16;
+            if (QUANT_BITS == 4) chunks[0][row * 2 + quad / 2] |= TINY_FLOATS ? tiny_floats(bytes, quad) : paired;
             if (QUANT_BITS == 3) crumbs[row] |= index << 8 * quad;
             if (QUANT_BITS == 2) crumbs |= uvec2(octet_index, signs);
             bits |= QUANT_BITS == 1 ? octet_index : signs;

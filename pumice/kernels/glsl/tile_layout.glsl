@@ -31,6 +31,7 @@ layout(constant_id = 22) const uint SCALE_BITS = 16;
 layout(constant_id = 23) const uint HIGH_BITS = 0;    // in a field of the plane with the indices' bits past the eighth
 layout(constant_id = 24) const uint HIGHS_AT = 0;
 layout(constant_id = 25) const uint ADDRESS_AT = 0;
+layout(constant_id = 26) const bool TINY_FLOATS = false;  // MXFP4: each index is also a float of four bits
 
 // What a word of the scales plane holds, for the two rows.
 const uint UNSCALED = 0;
@@ -53,6 +54,12 @@ const uint CELL_CHUNKS = QUANT_BITS / 4;
 // A quad is four adjacent columns of one of a cell's rows. These give the place of its bits in each byte of a word.
 uint crumb_shift(uint row, uint quad) { return quad % 2 * 4 + row * 2; }
 uint bit_shift(uint row, uint quad) { return quad * 2 + row; }
+
+// Tiny floats lie where a shift and a mask make fp16 of them. A word has two quads of a row, a byte of each in either
+// half: columns 0 and 2 in the low half, 1 and 3 in the high one. In the byte, the first column has its sign in bit 7
+// and its magnitude from bit 1 on; the second has them in bit 0 and from bit 4 on.
+uint tiny_sign_shift(uint quad, uint pair) { return quad % 2 * 8 + (pair == 0 ? 7 : 0); }
+uint tiny_magnitude_shift(uint quad, uint pair) { return quad % 2 * 8 + (pair == 0 ? 1 : 4); }
 
 // Indices within a tile, each in units of what is loaded from there.
 uint chunk_index(uint step, uint chunk, uint lane) { return (step * CELL_CHUNKS + chunk) * 32 + lane; }
