@@ -73,13 +73,13 @@ rules:
   - id: attention-decode-256
     when: {op: flash_attn, head_size: 256, n: 1}
     use: attention_fragments_wide
-    set: {split_keys: 128, groups_per_core: 2}
+    set: {groups_per_core: 2}
     evidence: {measured: "H100, driver 580, 16 heads at depth 15,000: 39 us against 58 on attention_fragments, which spills"}
 
   - id: attention-wide-heads-decode
     when: {kernel: attention_fragments_wide, n: 1}
-    set: {block_rows: 8, block_keys: 32}
-    evidence: {measured: "H100, driver 580, 20 heads of 576 at depth 4,000: 29 us, against 38 with 16 rows and 62 with 32"}
+    set: {block_rows: 16, block_keys: 32, split_keys: 128}
+    evidence: {measured: "H100, driver 580, 8 streams, 20 heads of 576, depth 4,000: 44 us, against 55 with 8 rows and 50 with 32"}
 
   - id: attention-decode-key-per-thread
     when: {kernel: attention_scalar, n: 1, group: ..4}

@@ -33,6 +33,11 @@ rules:
     set: {ahead: 2}
     evidence: {measured: "H100, driver 580: with 32 KB of shared memory only one workgroup fits a core; 56 us against 42"}
 
+  - id: nvidia-fragments-f32
+    when: {vendor: nvidia, kernel: matmul_fragments, type: f32, n: 33..}
+    set: {tile_columns: 88, ahead: 1}
+    evidence: {measured: "H100, driver 580, 16384x512x3072: 200 us against 288, where registers spill"}
+
   - id: nvidia-large-workgroup
     when: {vendor: nvidia, kernel: matvec_*, k: 1024.., m: ..8192}
     unless: [{class: pre-turing}, {type: q6_k, m: 4096..}]
@@ -122,6 +127,12 @@ rules:
     set: {workgroup: 512, ahead: 1}
     evidence: {measured: "H100, driver 580, 5120x1x3072: 24.1 us against 24.6"}
 
+  - id: nvidia-many-cores-f32-few-rows
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 1, type: f32, m: 2049..4096}
+    unless: {experts: 1..}
+    set: {workgroup: 256, ahead: 1}
+    evidence: {measured: "H100, driver 580, 3072x1x8192: 36.8 us against 37.9"}
+
   - id: nvidia-scalar-attention
     when: {vendor: nvidia, kernel: attention_scalar, n: 1, head_size: ..128, group: ..4}
     set: {workgroup: 256, groups_per_core: 1}
@@ -144,9 +155,14 @@ rules:
     evidence: {measured: "H100, driver 580, Mixtral's down in q2_k: 24.2 us against 26.4; gpt-oss's: 18.9 against 20.2"}
 
   - id: nvidia-experts-merged-one-token
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 1, k: 768}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4..8, tokens: 1, k: 512..1536}
     set: {workgroup: 1024, ahead: 3}
-    evidence: {measured: "H100, driver 580, down: 7.6, 8.7 us against 8.5, 10.0"}
+    evidence: {measured: "H100, driver 580, down: 7.6, 8.7 us against 8.5, 10.0; GLM-4.7-Flash's: 8.6 against 12.5"}
+
+  - id: nvidia-experts-twelve-teams
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, experts: 1.., n: 1, tokens: 1, type: mxfp4, k: 2880}
+    set: {workgroup: 384}
+    evidence: {measured: "H100, driver 580, gpt-oss's gate and up: 18.6 us against 22.7"}
 
   - id: nvidia-experts-merged-in-one-wave
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 4}
