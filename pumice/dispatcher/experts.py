@@ -44,7 +44,7 @@ class Experts:
 
 
 class Mixture:
-    """Traces the router and the gates on `source`. The router reads the same, unless it has a source of its own."""
+    """Traces the router and the gates on `source`. If the router has a source of its own, the two run side by side."""
 
     def __init__(self, ops: Ops, experts: Experts, source: Source, router_source: Source | None = None) -> None:
         self._ops, self._experts, planner, used = ops, experts, ops.planner, experts.router.used
@@ -55,18 +55,14 @@ class Mixture:
         readers: list[Product | ExpertProduct] = [self._gate_up] if router_source else [self._gate_up, logits]
         self._shared_down = None
         if experts.shared:
-            assert not router_source
             readers.append(Product(planner, experts.shared[0], ops.columns, _epilogue(experts.shared[0]), ""))
             self._shared_down = Product(planner, experts.shared[1], ops.columns, "store", "ffn_down_shexp")
         slots = used + (self._shared_down.splits if self._shared_down else 0)
         self._lists = WorkLists(ops, experts.down.experts, used, slots)
-        needs = Needs(readers)
+        self._inputs = source(Needs(readers))
         if router_source:
-            self._ranking = self._route(logits, router_source(logits), may_overlap=False)
-            self._inputs = source(needs)
-        else:
-            self._inputs = source(needs)
-            self._ranking = self._route(logits, self._inputs, self._gate_up.lone_picks)
+            ops.launches[-1].overlaps = True
+        self._ranking = self._route(logits, router_source(logits) if router_source else self._inputs)
 
     def add_to(self, x: Stream) -> None:
         ops, down, lists = self._ops, self._experts.down, self._lists
@@ -90,17 +86,17 @@ class Mixture:
             "expert results", 4 * self._ops.columns * self._lists.slots * self._experts.down.rows
         )
 
-    def _run_shared(self, inputs: Inputs) -> None:
+    def _run_shared(self) -> None:
         """It needs no routing, so it runs beside the router and the choice, which leave most cores idle."""
         ops, experts, lists, width = self._ops, self._experts, self._lists, self._experts.down.rows
         if experts.shared and self._shared_down:
             ops.launches[-1].overlaps = True
-            hidden = ops.gated(experts.shared[0], lambda _: inputs, experts.activation)(self._shared_down)
+            hidden = ops.gated(experts.shared[0], lambda _: self._inputs, experts.activation)(self._shared_down)
             shares = self._results().part(4 * lists.used * width)
             ops.launches += self._shared_down.unfused(hidden, shares, lists.slots * width, width)
             ops.launches[-1].overlaps = True
 
-    def _route(self, product: Product, inputs: Inputs, may_overlap: bool) -> Epilogue:
+    def _route(self, product: Product, inputs: Inputs) -> Epilogue:
         """Fills the work list. Returns what lets the gates choose for themselves, if they are not to wait for it."""
         ops, router, count, lists = self._ops, self._experts.router, self._experts.down.experts, self._lists
         logits = ops.scratch.get("router logits", 4 * product.splits * product.share_floats)
@@ -120,10 +116,10 @@ class Mixture:
         }
         variant = ops.planner.row_variant("route", ops.columns, count, **sizes, **kind, **extras)
         by_logits_alone = router.groups == 1 and not any(extras.values())
-        overlaps = may_overlap and variant.plan.fuse and product.splits == 1 and by_logits_alone
+        overlaps = self._gate_up.lone_picks and variant.plan.fuse and product.splits == 1 and by_logits_alone
         store = Epilogue.storing(logits, router.matrix.rows)
         ops.launches += product.fused(inputs, store) if product.fuses else product.unfused(inputs, logits)
-        self._run_shared(inputs)
+        self._run_shared()
         ops.launches.append(Launch(variant, (ops.columns,), arguments, "route", overlaps))
         if not overlaps:
             return Epilogue()

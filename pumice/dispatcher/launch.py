@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import Any
 
 from pumice.device_facts import DeviceFacts
@@ -39,6 +40,18 @@ class Launch:
     # Runs this launch's pipeline on small inputs and returns its error as a multiple of what is allowed.
     # Left out, the check for the op is used.
     check: Callable[[Any, "Launch"], float] | None = field(default=None, repr=False)
+
+
+def side_by_side(*chains: Sequence[Launch]) -> list[Launch]:
+    """Chains that share their waits. None may write a buffer that another uses."""
+    staged: list[tuple[int, Launch]] = []
+    for chain in chains:
+        waits = accumulate((not launch.overlaps for launch in chain), initial=0)
+        staged += zip(waits, chain, strict=False)
+    staged.sort(key=lambda each: each[0])
+    for (stage, launch), (next_stage, _) in pairwise(staged):
+        launch.overlaps = stage == next_stage
+    return [launch for _, launch in staged]
 
 
 class Planner:

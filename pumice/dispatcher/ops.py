@@ -105,9 +105,9 @@ class Ops:
 
         return produce
 
-    def copied(self, x: Stream, norm: Norm | None = None) -> Source:
+    def copied(self, x: Stream, norm: Norm | None = None, name: str = "copied") -> Source:
         """The stream as it is, or normalised, in buffers that no matmul's epilogue writes."""
-        return lambda consumer: Inputs({form: self._prepare(x, "copied", form, norm) for form in consumer.forms})
+        return lambda consumer: Inputs({form: self._prepare(x, name, form, norm) for form in consumer.forms})
 
     def add(self, x: Stream, matrix: Matrix, source: Source, label: str, post_norm: Norm | None = None) -> None:
         """x += matrix @ source, normalised first if there is a post-norm."""

@@ -50,6 +50,11 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, Mixtral's down in q2_k: 26.4 us against 39.7, as the picks share the workgroup"}
 
+  - id: route-thread-per-expert
+    when: {op: route, k: 129..}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, 256 experts: a layer of Qwen3.5-35B takes 7 us less"}
+
   - id: defer-norm
     when: {op: mul_mat, n: ..16}
     defer_norm: true

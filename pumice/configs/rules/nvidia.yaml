@@ -77,6 +77,11 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, q6_k 3072x1x8192: 12.7 us against 14.8"}
 
+  - id: nvidia-many-cores-few-long-rows
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: 1, m: ..2048, k: 4096.., quantized: true}
+    set: {workgroup: 1024}
+    evidence: {measured: "H100, driver 580, q4_k 2048x1x5120: 7.3 us against 8.3"}
+
   - id: nvidia-many-cores-thin-last-wave
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: gated, n: 1, m: [17000..24576, 34000..43008]}
     unless: {experts: 1..}
@@ -165,9 +170,14 @@ rules:
     evidence: {measured: "H100, driver 580, gpt-oss's gate and up: 18.6 us against 22.7"}
 
   - id: nvidia-experts-merged-in-one-wave
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 8, tokens: 4}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4..8, tokens: 4..8}
     set: {tile_rows: 32}
-    evidence: {measured: "H100, driver 580, down: 14.9, 19.7 us against 17.0, 21.7"}
+    evidence: {measured: "H100, driver 580, down: 14.9, 19.7 us against 17.0, 21.7; GLM-4.7-Flash's: 23.1 against 27.1"}
+
+  - id: nvidia-experts-merged-two-tokens
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4, tokens: 2..3, k: ..2047}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, GLM-4.7-Flash's down: 14% faster"}
 
   - id: nvidia-short-mixed-rows
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, mixed: true, n: 2..4, m: 4097..8192, k: 1024..2048}
@@ -178,6 +188,11 @@ rules:
     when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., n: 2..}
     set: {workgroup: 128, tile_rows: 32}
     evidence: {measured: "H100, driver 580, 16 tokens: 59, 33, 44 us against 58, 37, 44"}
+
+  - id: nvidia-head-matrices
+    when: {vendor: nvidia, kernel: matvec_fragments, experts: 1.., epilogue: store, n: ..8, m: ..16384, k: 512}
+    set: {workgroup: 256, tile_rows: 16}
+    evidence: {measured: "H100, driver 580, latent attention's values, 8 tokens: 4.8 us against 6.1"}
 
   - id: nvidia-experts-narrow-buckets
     when: {vendor: nvidia, kernel: matmul_fragments, experts: 1.., n: ..16}

@@ -44,7 +44,7 @@ float sigmoid(float value) { return 1 / (1 + exp(min(-value, 80))); }
 
 uint rank_of(uint key) {
     uvec4 ahead = uvec4(0);
-    for (uint quad = 0; quad < QUADS; quad++) UNROLL(i, 4) ahead[i] += uint(keys[quad * 4 + i] > key);
+    UNROLL(quad, QUADS) UNROLL(i, 4) ahead[i] += uint(keys[quad * 4 + i] > key);
     return ahead.x + ahead.y + ahead.z + ahead.w;
 }
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pumice.dispatcher.attention import Heads, HeadStage
 from pumice.dispatcher.elementwise import layer_input
 from pumice.dispatcher.experts import Mixture
+from pumice.dispatcher.launch import side_by_side
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.ops import Norm, Ops, Parts, Stream
 from pumice.kernels.formats import STEP_COLUMNS
@@ -69,12 +70,15 @@ class DenseAndExperts:
 
     def apply(self, ops: Ops, x: Stream) -> None:
         both, dense = replace(_floats(ops, "dense and experts", x.width), depth=x.depth), self.dense
-        mixed = Mixture(
-            ops, self.mixture.experts, ops.norm(x, self.mixture.norm), ops.norm(x, self.router_norm)
-        ).parts()
-        ops.add_parts(both, replace(mixed, post_norm=self.mixture_post_norm, replaces=True))
         hidden = ops.gated(dense.gate_up, ops.norm(x, dense.norm), dense.activation)
-        ops.add(both, dense.down, hidden, "ffn_down", dense.post_norm)
+        first, beside = len(ops.launches), Ops(ops.planner, ops.scratch, ops.columns)
+        result = ops.projected(dense.down, hidden, "ffn_down")
+        ops.add_parts(both, Parts(result.buffer, post_norm=dense.post_norm, replaces=True))
+        ops.settle(both)
+        sources = beside.copied(x, self.mixture.norm), beside.copied(x, self.router_norm, "router's")
+        mixed = Mixture(beside, self.mixture.experts, *sources).parts()
+        ops.launches[first:] = side_by_side(ops.launches[first:], beside.launches)
+        ops.add_parts(both, replace(mixed, post_norm=self.mixture_post_norm))
         ops.settle(both)
         ops.add_parts(x, Parts(both.buffer, post_norm=self.post_norm))
 
