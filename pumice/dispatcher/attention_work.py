@@ -10,6 +10,7 @@ from pumice.kernels.ops import PAGE_TOKENS
 
 MAX_SPLITS = 64
 MERGED_SPLITS = 16  # in one trip to memory, as in the shader
+WRITING_TRIPS = 0.25  # to write as many rows as one trip merges
 ASSUMED_CORES = 16  # where the driver does not say
 
 
@@ -140,8 +141,9 @@ class WorkPlan:
         splits = [ceil_div(keys, self._split_length(keys, fair_share)) for keys in lengths]
         if blocks * sum(splits) > self.wanted_items and rows < self.block_rows:
             return math.inf
-        merging = math.ceil(rows / self.merged_rows) * ceil_div(max(splits), MERGED_SPLITS) * (max(splits) > 1)
-        return ceil_div(self._split_length(longest, fair_share), self.block_keys) + merging
+        merging = ceil_div(max(splits), MERGED_SPLITS) * (max(splits) > 1)
+        reading = ceil_div(self._split_length(longest, fair_share), self.block_keys)
+        return reading + math.ceil(rows / self.merged_rows) * (merging + WRITING_TRIPS)
 
     def _split_length(self, keys: int, fair_share: int) -> int:
         """A merge costs about the same for few splits as for many, so what is cut at all is cut finely."""

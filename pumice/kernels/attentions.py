@@ -28,7 +28,8 @@ def _fit_rows(op: Attention, constants: Constants, unit: int) -> None:
 
 
 def _parts_bytes(op: Attention, constants: Constants, parts: int) -> int:
-    return int(parts * constants["block_rows"] * (op.head_size + 2) * 4 + 8 * constants["workgroup"] + 32)
+    row_floats = round_up(op.head_size, 64) + 10
+    return int(parts * constants["block_rows"] * row_floats * 4 + 8 * constants["workgroup"] + 32)
 
 
 def _fit_scalar(device: DeviceFacts, op: Attention, constants: Constants) -> int:

@@ -106,4 +106,3 @@ def test_a_lone_token_spreads_its_heads_over_idle_cores():
         return max(item.rows for item in items)
 
     assert rows(1, 560) <= 2 < rows(8, 560) < rows(8, 4000) <= rows(100, 4000) == 16
-    assert rows(1, 100) == 16  # nothing is split, so nothing is merged

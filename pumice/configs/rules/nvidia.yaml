@@ -78,7 +78,7 @@ rules:
     evidence: {measured: "H100, driver 580, q6_k 3072x1x8192: 12.7 us against 14.8"}
 
   - id: nvidia-many-cores-few-long-rows
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: 1, m: ..2048, k: 4096.., quantized: true}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, epilogue: residual, n: ..4, m: ..2048, k: 4096.., quantized: true}
     set: {workgroup: 1024}
     evidence: {measured: "H100, driver 580, q4_k 2048x1x5120: 7.3 us against 8.3"}
 
@@ -132,6 +132,12 @@ rules:
     set: {workgroup: 512, ahead: 1}
     evidence: {measured: "H100, driver 580, 5120x1x3072: 24.1 us against 24.6"}
 
+  - id: nvidia-many-cores-f32-gated
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 1, type: f32, epilogue: gated}
+    unless: {experts: 1..}
+    set: {workgroup: 768, ahead: 2}
+    evidence: {measured: "H100, driver 580, 16384x1x3072: 68.2 us against 68.9"}
+
   - id: nvidia-many-cores-f32-few-rows
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 1, type: f32, m: 2049..4096}
     unless: {experts: 1..}
@@ -169,6 +175,11 @@ rules:
     set: {workgroup: 384}
     evidence: {measured: "H100, driver 580, gpt-oss's gate and up: 18.6 us against 22.7"}
 
+  - id: nvidia-experts-merged-twelve-teams
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4, tokens: 1, type: mxfp4, k: 2880}
+    set: {ahead: 3}
+    evidence: {measured: "H100, driver 580, gpt-oss's down: 12.3 us against 13.4"}
+
   - id: nvidia-experts-merged-in-one-wave
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4..8, tokens: 4..8}
     set: {tile_rows: 32}
@@ -179,8 +190,9 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, GLM-4.7-Flash's down: 14% faster"}
 
-  - id: nvidia-short-mixed-rows
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, mixed: true, n: 2..4, m: 4097..8192, k: 1024..2048}
+  - id: nvidia-short-rows
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 2..4, m: 4097..8192, k: 1024..2048}
+    unless: [{experts: 1..}, {epilogue: gated}, {epilogue: rope, mixed: false}]
     set: {workgroup: 256, ahead: 2}
     evidence: {measured: "H100, driver 580, q4_k and q6_k 5120x2048: 10.4 us at four columns without, 7.6 at five with"}
 

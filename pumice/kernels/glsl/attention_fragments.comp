@@ -58,7 +58,7 @@ void main() {
     UNROLL(own, 2) if (in_use(own) && row_of(own) < item.rows) {
         const uint at = part * BLOCK_ROWS + row_of(own);
         UNROLL(pair, SLABS * 8)
-            if (in_head(result_dim(pair))) part_sums[at * HEAD_PAIRS + result_dim(pair) / 2] = result(own, pair).sums;
+            if (in_head(result_dim(pair))) part_sums[part_index(at, result_dim(pair) / 2)] = result(own, pair).sums;
         if (THREAD % 4 == 0) part_weights[at] = vec2(largest[own], weight[own]);
     }
     finish_parts();

@@ -1,7 +1,10 @@
 // For attention kernels whose threads divide the keys into PARTS: the parts' results meet in shared memory.
 
-shared vec2 part_sums[PARTS * BLOCK_ROWS * HEAD_PAIRS];
+shared vec2 part_sums[PARTS * BLOCK_ROWS * (RESULT_PAIRS + 4)];
 shared vec2 part_weights[PARTS * BLOCK_ROWS];  // largest score, total weight
+
+// Laid out like the splits' results, so that the lanes of a fragment write to different banks.
+uint part_index(uint part_row, uint pair) { return part_row * (RESULT_PAIRS + 4) + shuffled(pair); }
 
 void finish_parts() {
     // The first split takes in a shared prefix's results here, so that a lone one needs no merge.
@@ -16,7 +19,7 @@ void finish_parts() {
         UNROLL(part, PARTS) {
             const uint at = part * BLOCK_ROWS + stored_row;
             const float keep = exp2(part_weights[at].x - all.largest);
-            all.sums += part_sums[at * HEAD_PAIRS + pair] * keep;
+            all.sums += part_sums[part_index(at, pair)] * keep;
             all.weight += part_weights[at].y * keep;
         }
         emit_partial(row, pair * 2, with_prefix(all, prefix_splits, stored_row, pair));

@@ -89,7 +89,7 @@ void main() {
     if (adds_values) UNROLL(row, 4) {
         const uint at = part * BLOCK_ROWS + quad * 4 + row;
         UNROLL(pair, 4)
-            part_sums[at * HEAD_PAIRS + chunk * 4 + pair] = vec2(sums[pair * 2][row], sums[pair * 2 + 1][row]);
+            part_sums[part_index(at, chunk * 4 + pair)] = vec2(sums[pair * 2][row], sums[pair * 2 + 1][row]);
         if (chunk == 0) part_weights[at] = vec2(largest[row], weight[row]);
     }
     finish_parts();
