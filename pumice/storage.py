@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -30,4 +31,9 @@ def save_cache(path: Path, data: bytes) -> None:
     try:
         write_atomically(path, data)
     except OSError as error:
-        log.warning("Could not save %s: %s", path, error.strerror)
+        _warn_once(cache_dir(), error.strerror)
+
+
+@cache
+def _warn_once(folder: Path, cause: str | None) -> None:
+    log.warning("Could not save to %s, so the next start will be slow too: %s", folder, cause)
