@@ -68,13 +68,18 @@ class WorkPlan:
     # What a workgroup gets done in one trip to memory: the keys that it reads, or the rows that it merges.
     block_keys: int
     merged_rows: float
+    least_rows: int  # of an item, where cores would otherwise be idle
 
     @staticmethod
     def of(constants: Mapping[str, Any], cores: int) -> "WorkPlan":
         wanted = (cores or ASSUMED_CORES) * constants["groups_per_core"] // constants["kv_heads"]
         split_keys = round_up(max(1, constants["split_keys"]), PAGE_TOKENS)
-        trip = constants["block_keys"], 2 * constants["workgroup"] / constants["head_size"]
-        return WorkPlan(constants["group"], constants["window"], constants["block_rows"], split_keys, wanted, *trip)
+        rows, trip = (
+            constants["block_rows"],
+            (constants["block_keys"], 2 * constants["workgroup"] / constants["head_size"]),
+        )
+        least_rows = constants.get("least_rows", rows)
+        return WorkPlan(constants["group"], constants["window"], rows, split_keys, wanted, *trip, least_rows)
 
     def capacity(self, tokens: int, sequences: int) -> int:
         """The most items that so many tokens make."""
@@ -126,10 +131,11 @@ class WorkPlan:
     def _item_rows(self, sequences: Sequence[Queries]) -> int:
         """One workgroup merges all of an item's rows. So where lone tokens leave cores idle, fewer can be faster."""
         few = 0 < 2 * len(sequences) <= self.wanted_items and all(each.tokens == 1 for each in sequences)
-        if not few or self.block_rows <= self.merged_rows:
+        if not few or self.block_rows <= max(self.merged_rows, self.least_rows):
             return self.block_rows
         lengths = [len(self._keys(each, 0, 0)) for each in sequences]
-        choices = {min(ceil_div(self.group, blocks), self.block_rows) for blocks in range(1, self.group + 1)}
+        choices = {ceil_div(self.group, blocks) for blocks in range(1, self.group + 1)}
+        choices = {self.block_rows, *(rows for rows in choices if self.least_rows <= rows < self.block_rows)}
         return min(sorted(choices, reverse=True), key=lambda rows: self._trips(lengths, rows))
 
     def _trips(self, lengths: Sequence[int], rows: int) -> float:

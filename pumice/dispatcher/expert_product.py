@@ -133,7 +133,7 @@ class HeadProduct(Product):
         self._constants = {"heads": heads, "head_steps": stride // STEP_COLUMNS}
         self.rows, self.columns, self.label = heads * matrices.rows, columns, label
         self.forms, self.all_matvec = self._product.forms, self._product.all_matvec
-        self.fuses, self.defers_norm = True, False
+        self.fuses, self.defers_norm = True, False  # K is never split, so nothing is left for a dispatch to finish
 
     def fused(self, inputs: Inputs, epilogue: Epilogue) -> list[Launch]:
         matrices, launches = self._product.matrices, []

@@ -58,9 +58,10 @@ def project_both(
     ops: Ops, matrices: tuple[Matrix, Matrix], source: Source, query_norm: Norm | None
 ) -> tuple[Projection, Stream]:
     """The queries or their latent, and beside them the keys' latent."""
-    queries, latents = (Product(ops.planner, matrix, ops.columns, "store", "attn_q") for matrix in matrices)
+    queries = Product(ops.planner, matrices[0], ops.columns, "store", "attn_q")
+    latents = Product(ops.planner, matrices[1], ops.columns, "store", "attn_kv_a")
     inputs = source(Needs([queries, latents]))
-    projected = ops.projected(latents.matrix, lambda _: inputs, "attn_kv_a")
+    projected = ops.projected(latents.matrix, lambda _: inputs, latents.label)
     ops.launches[-1].overlaps = latents.fuses  # otherwise the two would use the same shares
     return Projection(ops, queries, inputs, query_norm), projected
 

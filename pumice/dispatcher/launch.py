@@ -13,7 +13,7 @@ from pumice.kernels.kernel import Kernel
 from pumice.kernels.ops import Op, RowOp
 
 # The host reads these, and pipelines that differ only in them are the same.
-HOST_CONSTANTS = {"split_k", "groups_per_core", "split_keys", "tail_rows"}
+HOST_CONSTANTS = {"split_k", "groups_per_core", "split_keys", "least_rows", "tail_rows"}
 
 
 @dataclass(frozen=True, eq=False)

@@ -214,9 +214,9 @@ def workloads_of(launches: Iterable[Launch]) -> Counter[ModelWork]:
             found[AttentionWork((op,), launch.variant.constants["kv_heads"])] += 1
         elif isinstance(op, ExpertMatMul):
             found[ExpertWork((op,), launch.label)] += 1
-        elif isinstance(op, MatMul):
-            segments += [] if launch.arguments.get("first_column") else [(op, launch.arguments["rows"])]
-            if not launch.overlaps:
+        elif isinstance(op, MatMul) and not launch.arguments.get("first_column"):
+            segments.append((op, launch.arguments["rows"]))
+            if sum(count for _, count in segments) == op.m:
                 alike = groupby(segments, key=lambda segment: segment[0])
                 ops, rows = zip(*((each, sum(count for _, count in run)) for each, run in alike), strict=True)
                 found[ProductWork(ops, launch.label, rows if ops[1:] else ())] += 1

@@ -1,7 +1,8 @@
 """The attention kernels. A workgroup takes `block_rows` query rows through the keys, `block_keys` at a time.
 
 Contexts longer than `split_keys` are cut into splits of at least a quarter of that, until there are
-`groups_per_core` workgroups for each core; 0 never splits.
+`groups_per_core` workgroups for each core; 0 never splits. If cores are still idle, a kernel that has `least_rows`
+may give each workgroup as few of a lone token's rows as that.
 """
 
 from pumice.device_facts import DeviceFacts
@@ -103,6 +104,7 @@ ATTENTIONS = (
             "workgroup": 256,
             "subgroup_size": 32,
             "block_rows": 8,
+            "least_rows": 1,
             "block_keys": 128,
             "split_keys": 512,
             "groups_per_core": 1,
@@ -132,7 +134,14 @@ ATTENTIONS = (
         "coopmat1",
         "attention_fragments_wide.comp",
         needs=FRAGMENT_NEEDS,
-        defaults={"subgroup_size": 32, "block_rows": 32, "block_keys": 16, "split_keys": 256, "groups_per_core": 1},
+        defaults={
+            "subgroup_size": 32,
+            "block_rows": 32,
+            "least_rows": 1,
+            "block_keys": 16,
+            "split_keys": 256,
+            "groups_per_core": 1,
+        },
         fit=_fit_fragments_wide,
     ),
 )

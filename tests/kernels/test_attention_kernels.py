@@ -1,5 +1,7 @@
 """The scalar and fragment attention kernels against NumPy, with unused cache entries full of NaN."""
 
+from dataclasses import replace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -75,6 +77,7 @@ def test_two_row_tiles_in_a_subgroup(using):
         st.integers(0, 300),
         st.just(32),
         st.sampled_from([0.5, 1, 4]),
+        st.integers(0, 5),
     ),
 )
 def test_work_covers_each_rows_keys_once_within_the_recorded_room(spans, plan):
@@ -99,10 +102,13 @@ def test_work_covers_each_rows_keys_once_within_the_recorded_room(spans, plan):
 
 
 def test_a_lone_token_spreads_its_heads_over_idle_cores():
-    plan = WorkPlan(group=20, window=0, block_rows=16, split_keys=256, wanted_items=132, block_keys=32, merged_rows=1)
+    plan = WorkPlan(
+        group=20, window=0, block_rows=16, split_keys=256, wanted_items=132, block_keys=32, merged_rows=1, least_rows=1
+    )
 
-    def rows(streams, depth):
+    def rows(streams, depth, plan=plan):
         items = plan.items([Queries(column, 1, depth, range(400), 0) for column in range(streams)])
         return max(item.rows for item in items)
 
     assert rows(1, 560) <= 2 < rows(8, 560) < rows(8, 4000) <= rows(100, 4000) == 16
+    assert rows(1, 560, replace(plan, least_rows=16)) == 16

@@ -171,7 +171,8 @@ rules:
     evidence: {measured: "H100, driver 580, down: 7.6, 8.7 us against 8.5, 10.0; GLM-4.7-Flash's: 8.6 against 12.5"}
 
   - id: nvidia-experts-twelve-teams
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, experts: 1.., n: 1, tokens: 1, type: mxfp4, k: 2880}
+    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, experts: 1.., n: 1, type: mxfp4, k: 2880}
+    unless: {tokens: 2..}
     set: {workgroup: 384}
     evidence: {measured: "H100, driver 580, gpt-oss's gate and up: 18.6 us against 22.7"}
 
