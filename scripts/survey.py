@@ -60,7 +60,7 @@ def best_rates(timings: list[Timing]) -> list[float]:
 def compare(model: str, peer_folder: Path, wait_for_turn: Callable[[], None], stack: ExitStack) -> str:
     path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"{model.replace(':', '-')}.gguf"
     write_gguf(checkpoint(model), path)
-    peer = Peer(peer_folder, ["-m", str(path)])
+    peer = Peer(peer_folder, path)
     settings = EngineSettings(str(path), batch=ONE.prompt, build_ahead=False)
     timer = stack.enter_context(closing(Timer(settings, [ONE, EIGHT])))
     with running_server(peer.server(1, ONE.length)) as (server, _):

@@ -11,14 +11,18 @@ from pumice.bench.http_load import Endpoint
 from pumice.bench.servers import failure
 from pumice.bench.timing import Timing, Workload
 from pumice.errors import PumiceError
+from pumice.models.sources import open_checkpoint
 
 _CONTEXT_STEP = 256  # llama.cpp rounds each slot's share of the context to this
 
 
 class Peer:
-    def __init__(self, folder: Path, flags: Sequence[str]) -> None:
-        """`flags` go to every tool, and name the model."""
-        self._folder, self._flags = folder, ["-ngl", "999", "-fa", "1", *flags]
+    def __init__(self, folder: Path, model: Path, flags: Sequence[str] = ()) -> None:
+        """`flags` go to every tool."""
+        self._folder, self._flags = folder, ["-ngl", "999", "-fa", "1", "-m", str(model), *flags]
+        # With a cache for each slot, llama.cpp computes a part of latent attention on the CPU.
+        latent = open_checkpoint(model).metadata["general.architecture"] == "deepseek2"
+        self._slot_flags = [*self._flags, *["-kvu"] * latent]
         version = re.search(r"version: (\S+) \((\w+)\)", "\n".join(self._ask("--version")))
         build, commit = version.groups() if version else ("1", "of unknown version")
         self.version = commit if build in ("0", "1") else f"{build} ({commit})"  # a build without git history says 1
@@ -48,12 +52,12 @@ class Peer:
         first, slots = workloads[0], [workload.slots for workload in workloads]
         sizes = ["-npp", str(first.prompt), "-ntg", _listed(lengths), "-npl", _listed(slots)]
         room = _context(max(slots), first.length)
-        return [self._tool("batched-bench"), *self._flags, *sizes, "-c", room, "--output-format", "jsonl"]
+        return [self._tool("batched-bench"), *self._slot_flags, *sizes, "-c", room, "--output-format", "jsonl"]
 
     def server(self, slots: int, length: int, *flags: str) -> list[str]:
         """The command for a server whose slots each hold `length` tokens."""
         sizes = ["-np", str(slots), "-c", _context(slots, length)]
-        return [self._tool("server"), *self._flags, *sizes, "--cache-ram", "0", *flags]
+        return [self._tool("server"), *self._slot_flags, *sizes, "--cache-ram", "0", *flags]
 
     def _tool(self, name: str) -> str:
         for folder in (self._folder / "bin", self._folder):

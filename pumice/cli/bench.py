@@ -169,9 +169,9 @@ def compare(
         raise PumiceError(f"{settings.model} is not a GGUF file, which llama.cpp needs")
     if not out.parent.is_dir():
         raise PumiceError(f"cannot write {out}.json: there is no folder {out.parent}")
-    flags = ["-m", settings.model, "-ctk", key_type, "-ctv", value_type, *(["-dev", device] if device else [])]
+    flags = ["-ctk", key_type, "-ctv", value_type, *(["-dev", device] if device else [])]
     flags += ["-ncmoe", str(host_experts)] if host_experts else []
-    other = Peer(peer, flags + shlex.split(peer_flags))
+    other = Peer(peer, Path(settings.model), flags + shlex.split(peer_flags))
     comparison = Comparison(settings, other, chosen, repeats, Limits(bandwidth * 1e9 or None, tflops * 1e12 or None))
     try:
         comparison.run(verify)
