@@ -50,6 +50,11 @@ rules:
     set: {workgroup: 256}
     evidence: {measured: "H100, driver 580, Mixtral's down in q2_k: 26.4 us against 39.7, as the picks share the workgroup"}
 
+  - id: merged-experts-few-tokens
+    when: {kernel: matvec_*, merged: 2.., tokens: ..3, k: 1024..}
+    set: {workgroup: 256}
+    evidence: {measured: "H100, driver 580, GLM-4.7-Flash's down for two tokens: 14% faster"}
+
   - id: route-thread-per-expert
     when: {op: route, k: 129..}
     set: {workgroup: 256}

@@ -186,11 +186,6 @@ rules:
     set: {tile_rows: 32}
     evidence: {measured: "H100, driver 580, down: 14.9, 19.7 us against 17.0, 21.7; GLM-4.7-Flash's: 23.1 against 27.1"}
 
-  - id: nvidia-experts-merged-two-tokens
-    when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, merged: 4, tokens: 2..3, k: ..2047}
-    set: {workgroup: 256}
-    evidence: {measured: "H100, driver 580, GLM-4.7-Flash's down: 14% faster"}
-
   - id: nvidia-short-rows
     when: {vendor: nvidia, cores: 100.., kernel: matvec_fragments, n: 2..4, m: 4097..8192, k: 1024..2048}
     unless: [{experts: 1..}, {epilogue: gated}, {epilogue: rope, mixed: false}]
