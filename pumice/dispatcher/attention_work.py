@@ -73,13 +73,16 @@ class WorkPlan:
     @staticmethod
     def of(constants: Mapping[str, Any], cores: int) -> "WorkPlan":
         wanted = (cores or ASSUMED_CORES) * constants["groups_per_core"] // constants["kv_heads"]
-        split_keys = round_up(max(1, constants["split_keys"]), PAGE_TOKENS)
-        rows, trip = (
-            constants["block_rows"],
-            (constants["block_keys"], 2 * constants["workgroup"] / constants["head_size"]),
+        return WorkPlan(
+            group=constants["group"],
+            window=constants["window"],
+            block_rows=constants["block_rows"],
+            split_keys=round_up(max(1, constants["split_keys"]), PAGE_TOKENS),
+            wanted_items=wanted,
+            block_keys=constants["block_keys"],
+            merged_rows=2 * constants["workgroup"] / constants["head_size"],
+            least_rows=constants.get("least_rows", constants["block_rows"]),
         )
-        least_rows = constants.get("least_rows", rows)
-        return WorkPlan(constants["group"], constants["window"], rows, split_keys, wanted, *trip, least_rows)
 
     def capacity(self, tokens: int, sequences: int) -> int:
         """The most items that so many tokens make."""
@@ -130,13 +133,14 @@ class WorkPlan:
 
     def _item_rows(self, sequences: Sequence[Queries]) -> int:
         """One workgroup merges all of an item's rows. So where lone tokens leave cores idle, fewer can be faster."""
-        few = 0 < 2 * len(sequences) <= self.wanted_items and all(each.tokens == 1 for each in sequences)
-        if not few or self.block_rows <= max(self.merged_rows, self.least_rows):
+        can_gain = self.block_rows > max(self.merged_rows, self.least_rows)
+        few = 0 < 2 * len(sequences) <= self.wanted_items
+        if not (can_gain and few and all(each.tokens == 1 for each in sequences)):
             return self.block_rows
         lengths = [len(self._keys(each, 0, 0)) for each in sequences]
-        choices = {ceil_div(self.group, blocks) for blocks in range(1, self.group + 1)}
-        choices = {self.block_rows, *(rows for rows in choices if self.least_rows <= rows < self.block_rows)}
-        return min(sorted(choices, reverse=True), key=lambda rows: self._trips(lengths, rows))
+        even_shares = {ceil_div(self.group, blocks) for blocks in range(1, self.group + 1)}
+        fewer = sorted((rows for rows in even_shares if self.least_rows <= rows < self.block_rows), reverse=True)
+        return min([self.block_rows, *fewer], key=lambda rows: self._trips(lengths, rows))
 
     def _trips(self, lengths: Sequence[int], rows: int) -> float:
         """Of the slowest item, if each has so many rows. Items that do not all run at once are ruled out."""

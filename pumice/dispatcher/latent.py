@@ -9,7 +9,7 @@ from pumice.dispatcher.attention import Cache, Heads
 from pumice.dispatcher.expert_matrices import ExpertMatrices
 from pumice.dispatcher.expert_product import HeadProduct
 from pumice.dispatcher.launch import Launch
-from pumice.dispatcher.matmul import EPILOGUES, FORMS, Consumer, Epilogue, Inputs, Needs, Product
+from pumice.dispatcher.matmul import EPILOGUES, FORMS, Consumer, Epilogue, Inputs, Needs, Product, epilogue_forms
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.ops import Norm, Ops, Source, Stream
 from pumice.gpu.commands import Argument
@@ -37,11 +37,18 @@ class Projection:
         rows = self.product.rows
         return Stream(self.ops.scratch.get(self.product.label, 4 * self.ops.columns * rows), rows)
 
+    def stored(self) -> Stream:
+        """Runs it for its fp32 results alone."""
+        results, product = self.results, self.product
+        self.ops.multiply(product, self.inputs, Epilogue.storing(results.buffer, results.depth), product.fuses)
+        return results
+
     def __call__(self, consumer: Consumer) -> Inputs:
         ops, product, results, norm, form = self.ops, self.product, self.results, self.norm, consumer.forms[0]
         worthwhile = product.defers_norm and consumer.defers_norm if norm else form != "f32"
-        if not (worthwhile and product.fuses and consumer.forms == [form] and form in product.output_forms):
-            ops.multiply(product, self.inputs, Epilogue.storing(results.buffer, results.depth), product.fuses)
+        possible = product.fuses and consumer.forms == [form] and form in epilogue_forms(product.all_matvec)
+        if not (worthwhile and possible):
+            self.stored()
             return (ops.copied(results, norm) if norm else ops.floats(results.buffer, results.depth))(consumer)
         outputs, squares = ops.activations(product.label, form, results.depth), None
         constants = {"epilogue": EPILOGUES.index("projected"), "output_form": FORMS.index(form)}
@@ -61,7 +68,7 @@ def project_both(
     queries = Product(ops.planner, matrices[0], ops.columns, "store", "attn_q")
     latents = Product(ops.planner, matrices[1], ops.columns, "store", "attn_kv_a")
     inputs = source(Needs([queries, latents]))
-    projected = ops.projected(latents.matrix, lambda _: inputs, latents.label)
+    projected = Projection(ops, latents, inputs).stored()
     ops.launches[-1].overlaps = latents.fuses  # otherwise the two would use the same shares
     return Projection(ops, queries, inputs, query_norm), projected
 

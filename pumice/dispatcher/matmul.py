@@ -102,10 +102,6 @@ class Product:
         self.fuses = self.splits == 1 and all(plan.fuse for plan in plans)
 
     @property
-    def output_forms(self) -> Sequence[str]:
-        return epilogue_forms(self.all_matvec)
-
-    @property
     def share_floats(self) -> int:
         return self.columns * self.matrix.rows
 

@@ -8,7 +8,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from pumice.dispatcher.launch import Launch, Planner
-from pumice.dispatcher.matmul import ACTIVATIONS, EPILOGUES, FORMS, Consumer, Epilogue, Inputs, Product, input_bytes
+from pumice.dispatcher.matmul import (
+    ACTIVATIONS,
+    EPILOGUES,
+    FORMS,
+    Consumer,
+    Epilogue,
+    Inputs,
+    Product,
+    epilogue_forms,
+    input_bytes,
+)
 from pumice.dispatcher.matrices import Matrix
 from pumice.dispatcher.scratch import Scratch
 from pumice.gpu.commands import Argument
@@ -144,7 +154,7 @@ class Ops:
             epilogue = Epilogue(constants, {"outputs": outputs, "output_width": width})
             self.multiply(product, inputs, epilogue, fuses, stacked=not matrix.interleaved)
 
-        return self.source("hidden", width, product.output_forms if fuses else FORMS, write)
+        return self.source("hidden", width, epilogue_forms(product.all_matvec) if fuses else FORMS, write)
 
     def projected(self, matrix: Matrix, source: Source, label: str) -> Stream:
         """`project`, into a buffer that only matmuls of this label write."""
